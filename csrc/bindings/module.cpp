@@ -1,0 +1,65 @@
+// The extension's entry point, and the description of a problem that all its parts share.
+#include <string>
+
+#include "bindings/parts.h"
+
+namespace te_attn::bindings {
+namespace {
+
+DType dtype_named(const std::string& name) {
+  if (name == "float16") return DType::kFloat16;
+  if (name == "bfloat16") return DType::kBFloat16;
+  if (name == "float32") return DType::kFloat32;
+  if (name == "float64") return DType::kFloat64;
+  throw py::value_error("no kernel takes the dtype " + name);
+}
+
+int window_bound(int64_t bound) {
+  return bound < 0 ? kUnbounded : static_cast<int>(smaller<int64_t>(bound, kUnbounded));
+}
+
+Problem read_problem(const py::object& source) {
+  const auto integer = [&](const char* name) { return source.attr(name).cast<int>(); };
+  const auto real = [&](const char* name) { return source.attr(name).cast<double>(); };
+  const auto flag = [&](const char* name) { return source.attr(name).cast<bool>(); };
+  const auto text = [&](const char* name) { return source.attr(name).cast<std::string>(); };
+  const auto extent = [&](const char* format, const char* length, const char* tokens) {
+    const bool packed = text(format) == "thd";
+    return Extent{integer(packed ? tokens : length), integer(length), packed};
+  };
+  const auto [left, right] = source.attr("window").cast<std::pair<int64_t, int64_t>>();
+
+  Problem problem;
+  problem.dtype = dtype_named(text("dtype"));
+  if (flag("has_bias_tensor")) problem.bias_dtype = dtype_named(text("bias_dtype"));
+  problem.batch = integer("batch");
+  problem.heads = integer("heads");
+  problem.kv_heads = integer("kv_heads");
+  problem.head_qk = integer("head_qk");
+  problem.head_v = integer("head_v");
+  problem.q = extent("q_format", "seq_q", "tokens_q");
+  problem.kv = extent("kv_format", "seq_kv", "tokens_kv");
+  problem.window_left = window_bound(left);
+  problem.window_right = window_bound(right);
+  problem.bottom_right = flag("bottom_right");
+  problem.scale = real("scale");
+  problem.bias_scale = real("bias_scale");
+  problem.softcap = real("softcap");
+  problem.dropout = real("dropout");
+  problem.head_offset = integer("head_offset");
+  problem.batch_offset = integer("batch_offset");
+  problem.deterministic = flag("deterministic");
+  return problem;
+}
+
+}  // namespace
+
+PYBIND11_MODULE(_C, module) {
+  py::class_<Problem>(module, "Problem").def(py::init(&read_problem));
+  for (const Part& part : parts()) {
+    py::module_ submodule = module.def_submodule(part.name);
+    part.bind(submodule);
+  }
+}
+
+}  // namespace te_attn::bindings

@@ -1,0 +1,71 @@
+// What Python hands to a kernel. te_attn/_backends/base.py defines each field's meaning.
+#pragma once
+
+#include <cstdint>
+
+#include "common/portable.h"
+
+namespace te_attn {
+
+enum class DType { kFloat16, kBFloat16, kFloat32, kFloat64 };
+
+// A tensor of up to four axes, or nothing. Strides count elements, and are 0 on an axis of size 1,
+// so indexing broadcasts.
+struct Tensor {
+  void* data = nullptr;
+  int64_t stride[4] = {};
+  int size[4] = {1, 1, 1, 1};
+
+  TE_HOST_DEVICE explicit operator bool() const { return data != nullptr; }
+
+  template <typename T>
+  TE_HOST_DEVICE T* at(int i0, int i1 = 0, int i2 = 0, int i3 = 0) const {
+    return static_cast<T*>(data) + i0 * stride[0] + i1 * stride[1] + i2 * stride[2] +
+           i3 * stride[3];
+  }
+};
+
+// The extent of the query side or of the key side.
+struct Extent {
+  int rows = 0;         // of one batch entry, or of the whole buffer if packed
+  int max_length = 0;   // for a packed buffer, only a promise by the caller
+  bool packed = false;  // thd
+};
+
+// Stands for "no bound" in a window, and is small enough to add positions to.
+constexpr int kUnbounded = 1 << 29;
+
+struct Problem {
+  DType dtype = DType::kFloat32;
+  DType bias_dtype = DType::kFloat32;
+  int batch = 0, heads = 0, kv_heads = 0, head_qk = 0, head_v = 0;
+  Extent q, kv;
+  int window_left = kUnbounded, window_right = kUnbounded;
+  bool bottom_right = false;
+  double scale = 1, bias_scale = 1, softcap = 0, dropout = 0;
+  int head_offset = 0, batch_offset = 0;
+  bool deterministic = false;
+};
+
+struct Rows {
+  const int* cu_seqlens = nullptr;
+  const int* starts = nullptr;
+  const bool* padding = nullptr;
+  const int* offsets = nullptr;
+};
+
+struct Inputs {
+  Tensor q, k, v;
+  Rows q_rows, kv_rows;
+  Tensor bias, mask, packed_mask, slopes, sink, seed, page_table;
+};
+
+struct Outputs {
+  Tensor out, lse, lse_residual, row_max;
+};
+
+struct Gradients {
+  Tensor dq, dk, dv, dbias, dsink;
+};
+
+}  // namespace te_attn

@@ -1,0 +1,63 @@
+"""The description of one attention call, as plain data."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, kw_only=True)
+class Problem:
+    """Everything about a call but the values in its tensors."""
+
+    dtype: str  # as torch spells it: "float16", "bfloat16", "float32" or "float64"
+    batch: int  # number of sequences
+    heads: int
+    kv_heads: int
+    head_qk: int
+    head_v: int
+    # Rows of one batch entry. For thd, the caller's max_seqlen, or all tokens if none was given.
+    seq_q: int
+    seq_kv: int
+    # Rows of a thd buffer, gaps and tail included; 0 for the other formats.
+    tokens_q: int = 0
+    tokens_kv: int = 0
+
+    q_format: str = "bshd"  # "bshd", "sbhd" or "thd"
+    kv_format: str = "bshd"  # the same, or "paged"
+    layout: str = "bshd_bshd_bshd"  # TE's name, for the log; backends follow the real strides
+
+    mask_type: str = "no_mask"
+    padding: str = "none"  # what gives the real lengths: "none", "cu_seqlens" or "mask"
+    has_gaps: bool = False  # cu_seqlens_*_padded were given
+    # Causality is folded in: a causal mask has a right bound of 0. -1 is unbounded.
+    window: tuple[int, int] = (-1, -1)
+    bottom_right: bool = False
+
+    scale: float = 1.0
+    softcap: float = 0.0  # 0 is off
+    bias_type: str = "no_bias"
+    bias_shape: tuple[int, ...] = ()
+    bias_dtype: str = ""  # the inputs' dtype or "float32"
+    custom_slopes: bool = False  # the ALiBi slopes differ from the defaults for `heads` heads
+    has_sink: bool = False
+    dropout: float = 0.0
+
+    # A shard of a larger problem masks, biases and drops as the whole would.
+    has_offsets: bool = False
+    head_offset: int = 0
+    batch_offset: int = 0
+
+    needs_grad: bool = False
+    needs_bias_grad: bool = False
+    returns_lse: bool = False  # so the backward may receive a gradient for it
+    returns_max_logit: bool = False
+    deterministic: bool = False
+
+    @property
+    def has_bias_tensor(self) -> bool:
+        return self.bias_type in ("pre_scale_bias", "post_scale_bias")
+
+    @property
+    def bias_scale(self) -> float:
+        """What the bias tensor is multiplied by before it joins the scaled score."""
+        return self.scale if self.bias_type == "pre_scale_bias" else 1.0
