@@ -1,0 +1,3 @@
+#include "flash/cpu/simd/table.h"
+
+const te_attn::flash_cpu::TileMath te_attn::flash_cpu::kAvx2Math = make_table();

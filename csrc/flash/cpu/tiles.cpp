@@ -1,0 +1,88 @@
+#include "flash/cpu/tiles.h"
+
+#include <algorithm>
+
+#include "common/dropout.h"
+
+namespace te_attn::flash_cpu {
+
+void LaneVectors::prepare(const TileMath& math, int lanes) {
+  if (lanes <= kThinLanes) return;
+  if (!has_columns_) columns_.assign_zeros(rows.stride());
+  has_columns_ = true;
+  math.transpose(rows[0], lanes, rows.stride(), columns_[0]);
+}
+
+void LaneVectors::dot_with(const TileMath& math, const float* keys, int depth,
+                           Scores result) const {
+  if (result.lanes <= kThinLanes) return math.multiply_thin(keys, rows[0], rows.stride(), result);
+  math.multiply({result.keys, result.lanes, depth, keys, rows.stride(), 1, columns_[0], kTile,
+                 result.data, kTile});
+}
+
+void QueryTile::load(const Call& call, Lanes source) {
+  const Problem& problem = call.problem;
+  const Inputs& inputs = call.inputs;
+  const Sequence& sequence = call.sequences[source.batch];
+  const Band band = sequence.keys_of_queries(problem);
+  count = source.count();
+  seen_by_any = band.seen_by_any(source.rows());
+  seen_by_all = band.seen_by_all(source.rows());
+
+  for (int index = 0; index < count; ++index) {
+    const Lane lane = lanes[index] = source[index];
+    const Range seen = band.seen_by(lane.row);
+    first_key[index] = seen.begin;
+    end_key[index] = seen.end;
+    centre[index] = lane.row + sequence.diagonal(problem);
+    if (inputs.slopes) slope[index] = *inputs.slopes.at<float>(lane.batch, lane.head);
+    dropout.head[index] = problem.head_offset + lane.head;
+    dropout.position[index] = sequence.q.position + lane.row;
+    call.load_query_row(inputs.q, lane, problem.scale, queries.rows[index]);
+    if (call.is_hole(lane)) retire(index);
+  }
+  queries.prepare(call.math, count);
+
+  if (problem.dropout > 0) {
+    dropout.seed = *inputs.seed.at<uint64_t>(0);
+    dropout.threshold = keep_threshold(problem.dropout);
+    dropout.batch = problem.batch_offset + source.batch;
+    dropout.kept_scale = problem.dropout < 1 ? 1 / (1 - problem.dropout) : 0;
+  }
+}
+
+void QueryTile::retire(int lane) {
+  first_key[lane] = end_key[lane] = 0;
+  seen_by_all = {0, 0};
+  std::fill_n(queries.rows[lane], queries.rows.stride(), 0.f);
+}
+
+void KeyTile::load(const Call& call, int batch, int kv_head, Range keys) {
+  first_ = keys.begin;
+  const auto load_rows = [&](const Tensor& tensor, Scratch& rows) {
+    for (int key = keys.begin; key < keys.end; ++key) {
+      if (call.is_hole(batch, key)) {
+        std::fill_n(rows[key - first_], rows.stride(), 0.f);
+      } else {
+        call.math.load(call.problem.dtype, call.key_row(tensor, batch, key, kv_head),
+                       tensor.stride[3], tensor.size[3], 1, rows[key - first_]);
+      }
+    }
+  };
+  load_rows(call.inputs.k, k_);
+  load_rows(call.inputs.v, v_);
+}
+
+void add_over_keys(const TileMath& math, Scores weights, const float* rows, int width,
+                   Scratch& result, const float* rescale) {
+  math.multiply({weights.lanes, width, weights.keys, weights.data, 1, kTile, rows, result.stride(),
+                 result[0], result.stride(), true, rescale});
+}
+
+void add_over_lanes(const TileMath& math, Scores weights, const Scratch& rows, int width,
+                    float* result) {
+  math.multiply({weights.keys, width, weights.lanes, weights.data, kTile, 1, rows[0], rows.stride(),
+                 result, rows.stride(), true});
+}
+
+}  // namespace te_attn::flash_cpu
