@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
+from functools import cached_property
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,6 +53,21 @@ class Problem:
     returns_lse: bool = False  # so the backward may receive a gradient for it
     returns_max_logit: bool = False
     deterministic: bool = False
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @cached_property
+    def _hash(self) -> int:
+        # Every call looks its problem up in several caches.
+        return hash(tuple(getattr(self, field.name) for field in fields(self)))
+
+    @cached_property
+    def is_empty(self) -> bool:
+        """Whether there is no score at all."""
+        rows_q = self.tokens_q if self.q_format == "thd" else self.seq_q
+        rows_kv = self.tokens_kv if self.kv_format == "thd" else self.seq_kv
+        return 0 in (self.batch, self.seq_q, self.seq_kv, rows_q, rows_kv)
 
     @property
     def has_bias_tensor(self) -> bool:

@@ -1,0 +1,16 @@
+"""Attention for PyTorch with Transformer Engine's interface, on a backend chosen for each call."""
+
+from te_attn._arguments.scores import prepare_mask
+from te_attn._functional import attention
+from te_attn._module import DotProductAttention
+from te_attn._selection import NoBackendError, use_backend
+from te_attn._version import __version__
+
+__all__ = [
+    "DotProductAttention",
+    "NoBackendError",
+    "__version__",
+    "attention",
+    "prepare_mask",
+    "use_backend",
+]

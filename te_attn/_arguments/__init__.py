@@ -1,0 +1,1 @@
+"""Checks and normalises Transformer Engine's arguments, before anything is launched."""

@@ -1,0 +1,127 @@
+"""Turns the arguments that are not tensors into `Options`."""
+
+from __future__ import annotations
+
+from functools import lru_cache
+from typing import Any
+
+import torch
+
+from te_attn._arguments.scalars import choice, integer, real, warn
+from te_attn._options import Options
+from te_attn._selection.settings import backend_name
+
+FORMATS = ("sbhd", "bshd", "thd")
+MASK_TYPES = (
+    "no_mask",
+    "padding",
+    "causal",
+    "padding_causal",
+    "causal_bottom_right",
+    "padding_causal_bottom_right",
+    "arbitrary",
+)
+BIAS_TYPES = ("no_bias", "pre_scale_bias", "post_scale_bias", "alibi")
+UNBOUNDED = 1 << 29  # no sequence is as long
+_LARGEST = 3e38  # that float32 holds
+
+
+def mask_type(value: object) -> str:
+    if isinstance(value, str):
+        spelled = value.lower().replace(",", "_").replace("causal_padding", "padding_causal")
+        value = spelled if spelled in MASK_TYPES else value
+    return choice("attn_mask_type", value, MASK_TYPES)
+
+
+def window(value: Any, mask: str) -> tuple[tuple[int, int], str]:
+    """The window that Transformer Engine would use, and a warning if that is not the one given."""
+    is_causal = "causal" in mask
+    if value is None:
+        return ((-1, 0) if is_causal else (-1, -1)), ""
+    if not isinstance(value, (tuple, list)) or len(value) != 2:
+        raise TypeError(f"window_size is {value!r}; expected a pair (left, right)")
+    left, right = integer("window_size[0]", value[0], -1), integer("window_size[1]", value[1], -1)
+    if (left == -1 and right > 0) or (left >= 0 and right == -1 and not is_causal):
+        raise ValueError(
+            f"window_size is {(left, right)}; expected both bounds to be at least 0. "
+            "For a window that is open on one side, give sys.maxsize there"
+        )
+    used = (left, 0) if is_causal else (-1, -1) if left == -1 else (left, right)
+    if used == (left, right):
+        return used, ""
+    return used, f"window_size {(left, right)} is taken as {used} under attn_mask_type {mask!r}"
+
+
+def dropout(value: object) -> float:
+    return real("attention_dropout", value, 0, 1, "a probability, at least 0 and under 1")
+
+
+def scale(value: object) -> float | None:
+    if value is None:
+        return None
+    return real("softmax_scale", value, -_LARGEST, _LARGEST, "a finite number")
+
+
+def softcap(value: object) -> float:
+    if value is None:
+        return 0.0
+    return real("softcap", value, 0, _LARGEST, "a positive finite number, or None")
+
+
+def _read(
+    qkv_format: object,
+    attn_mask_type: object,
+    window_size: object,
+    bottom_right_diagonal: object,
+    bias_type: object,
+    attention_dropout: object,
+    softmax_scale: object,
+    cap: object,
+    return_lse: object,
+    return_max_logit: object,
+    deterministic: object,
+    backend: object,
+) -> tuple[Options, str]:
+    tensor_format = choice("qkv_format", qkv_format, FORMATS)
+    mask = mask_type(attn_mask_type)
+    if tensor_format == "thd" and "padding" not in mask and mask != "arbitrary":
+        padded = "padding" if mask == "no_mask" else f"padding_{mask}"
+        raise ValueError(f"attn_mask_type is {mask!r}; qkv_format 'thd' expects {padded!r}")
+    (left, right), warning = window(window_size, mask)
+    if "causal" in mask:
+        bottom_right_diagonal = "bottom_right" in mask
+    options = Options(
+        q_format=tensor_format,
+        kv_format=tensor_format,
+        mask_type=mask,
+        window=(left if left < UNBOUNDED else -1, right if right < UNBOUNDED else -1),
+        bottom_right=bottom_right_diagonal is None or bool(bottom_right_diagonal),
+        scale=scale(softmax_scale),
+        softcap=softcap(cap),
+        bias_type=choice("core_attention_bias_type", bias_type, BIAS_TYPES),
+        dropout=dropout(attention_dropout),
+        return_lse=bool(return_lse),
+        return_max_logit=bool(return_max_logit),
+        deterministic=bool(deterministic),
+        backend=backend_name("backend", backend),
+    )
+    return options, warning
+
+
+_read_cached = lru_cache(maxsize=256, typed=True)(_read)
+
+
+def read_options(*arguments: object) -> Options:
+    """Takes the arguments of `_read`, in order."""
+    if torch.compiler.is_compiling():
+        options, warning = _read(*arguments)
+    else:
+        try:
+            options, warning = _read_cached(*arguments)
+        except TypeError:  # a list cannot be a key; a wrong type fails again
+            options = None
+        if options is None:
+            options, warning = _read(*arguments)
+    if warning:
+        warn(warning)
+    return options

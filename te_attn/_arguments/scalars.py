@@ -1,0 +1,64 @@
+"""Checks of single values. Each error names the argument, what came and what was expected."""
+
+from __future__ import annotations
+
+import numbers
+import operator
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def choice(name: str, value: object, allowed: Sequence[str]) -> str:
+    """One of some names, in any letter case."""
+    if isinstance(value, str) and value.lower() in allowed:
+        return value.lower()
+    kind = ValueError if isinstance(value, str) else TypeError
+    raise kind(f"{name} is {value!r}; expected one of {', '.join(allowed)}")
+
+
+def integer(name: str, value: Any, minimum: int) -> int:
+    if not isinstance(value, (int, torch.SymInt)):
+        try:
+            value = operator.index(value)
+        except TypeError:
+            raise TypeError(f"{name} is {value!r}; expected an integer") from None
+    if value < minimum:
+        raise ValueError(f"{name} is {value}; expected at least {minimum}")
+    return value
+
+
+def real(name: str, value: Any, low: float, high: float, expected: str) -> float:
+    """A number in [low, high)."""
+    if not isinstance(value, (float, int, numbers.Real)):
+        raise TypeError(f"{name} is {value!r}; expected {expected}")
+    if not low <= value < high:
+        raise ValueError(f"{name} is {value}; expected {expected}")
+    return float(value)
+
+
+def tensor(name: str, value: object, device: torch.device | None = None) -> Tensor:
+    """A dense tensor, on the queries' device if that is given."""
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} is {described(value)}; expected a tensor")
+    if value.is_nested or value.layout != torch.strided:
+        raise TypeError(f"{name} is a nested or sparse tensor; expected a dense one")
+    if device is not None and value.device != device:
+        raise ValueError(f"{name} is on {value.device}; expected the queries' device, {device}")
+    return value
+
+
+def described(value: object) -> str:
+    return "None" if value is None else f"of type {type(value).__name__}"
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, stacklevel=4)
+
+
+# What torch.compiler.assume_constant_result does, without the second that importing it takes. The
+# compiler then warns while it traces, where it would otherwise break the graph.
+warn._dynamo_marked_constant = True  # type: ignore[attr-defined]

@@ -1,0 +1,16 @@
+"""Wording that the backends' rules share."""
+
+from __future__ import annotations
+
+from te_attn import _extension
+from te_attn._device import Device
+
+
+def not_built(device: Device) -> str:
+    """The refusal of a backend that has no code for this device."""
+    if _extension.load_error:
+        return f"te_attn's extension did not load ({_extension.load_error}); reinstall te_attn"
+    if device.kind != "cuda":
+        return "it is not in this build; reinstall te_attn with TE_ATTN_BUILD_PARTS unset"
+    target = f"{device.arch // 10}.{device.arch % 10}"
+    return f"it is not built for {device}; reinstall te_attn with TORCH_CUDA_ARCH_LIST={target}"

@@ -1,0 +1,331 @@
+"""Attention as a module, with Transformer Engine's interface."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from te_attn._arguments import options as check
+from te_attn._arguments.inputs import read_inputs, unread_mask_warning
+from te_attn._arguments.qkv import Sizes, read_qkv
+from te_attn._arguments.scalars import choice, integer, warn
+from te_attn._backends.base import Inputs
+from te_attn._functional import Mask
+from te_attn._ops import Result, attend_stored, draw_seed
+from te_attn._options import Options
+from te_attn._selection import Selection
+from te_attn._selection.record import Record
+from te_attn._selection.settings import backend_name
+
+SOFTMAX_TYPES = ("vanilla", "off-by-one", "learnable")
+
+
+class DotProductAttention(torch.nn.Module):
+    """Scaled dot-product attention on the fastest backend that can run each call.
+
+    It takes the arguments of Transformer Engine's class of the same name, in the same order and
+    with the same defaults, and loads its checkpoints. docs/usage.md describes them all.
+
+    Args:
+        num_attention_heads: Query heads, before any tensor-parallel split.
+        kv_channels: The head size, or the pair (query and key, value).
+        num_gqa_groups: Key and value heads, before any split; as many as query heads by default.
+        attention_dropout: Applied to the probabilities in training mode.
+        qkv_format: "sbhd", "bshd" or "thd".
+        attn_mask_type: "no_mask", "padding", "causal", "padding_causal", "causal_bottom_right",
+            "padding_causal_bottom_right" or "arbitrary".
+        window_size: How many keys to the (left, right) of its diagonal a query sees.
+        softmax_type: "vanilla", "off-by-one" or "learnable".
+        softcap: Squashes each scaled score s to softcap * tanh(s / softcap).
+        backend: Forces "flash", "fused" or "unfused".
+    """
+
+    def __init__(
+        self,
+        num_attention_heads: int,
+        kv_channels: int | Sequence[int],
+        num_gqa_groups: int | None = None,
+        attention_dropout: float = 0.0,
+        qkv_format: str = "sbhd",
+        attn_mask_type: str = "causal",
+        window_size: Sequence[int] | None = None,
+        bottom_right_diagonal: bool | None = None,
+        sequence_parallel: bool = False,
+        tp_size: int = 1,
+        get_rng_state_tracker: Callable[[], Any] | None = None,
+        tp_group: Any = None,
+        layer_number: int | None = None,
+        attention_type: str = "self",
+        cp_group: Any = None,
+        cp_global_ranks: list[int] | None = None,
+        cp_stream: torch.cuda.Stream | None = None,
+        cp_comm_type: str = "p2p",
+        softmax_scale: float | None = None,
+        softmax_type: str = "vanilla",
+        return_max_logit: bool = False,
+        name: str | None = None,
+        *,
+        softcap: float | None = None,
+        backend: str | None = None,
+    ) -> None:
+        super().__init__()
+        self._set_heads(num_attention_heads, num_gqa_groups, kv_channels, tp_size, tp_group)
+        self.set_tensor_parallel_group(tp_group)
+        self.set_context_parallel_group(cp_group, cp_global_ranks, cp_stream, cp_comm_type)
+        self.attention_dropout = check.dropout(attention_dropout)
+        self.qkv_format = choice("qkv_format", qkv_format, check.FORMATS)
+        self.attn_mask_type = check.mask_type(attn_mask_type)
+        self.window_size, warning = check.window(window_size, self.attn_mask_type)
+        if warning:
+            warn(warning)
+        self.bottom_right_diagonal = bottom_right_diagonal
+        self.sequence_parallel = sequence_parallel
+        if get_rng_state_tracker is not None and not callable(get_rng_state_tracker):
+            raise TypeError(
+                f"get_rng_state_tracker is {get_rng_state_tracker!r}; expected a callable"
+            )
+        self.get_rng_state_tracker = get_rng_state_tracker
+        self.layer_number = 1 if layer_number is None else layer_number
+        self.attention_type = choice("attention_type", attention_type, ("self", "cross"))
+        self.softmax_scale = check.scale(softmax_scale)
+        self.softmax_type = choice("softmax_type", softmax_type, SOFTMAX_TYPES)
+        self.return_max_logit = return_max_logit
+        self.name = name
+        self.softcap = check.softcap(softcap)
+        self.backend = backend_name("backend", backend)
+        self.softmax_offset: torch.nn.Parameter | None = None
+        if self.softmax_type == "learnable":
+            self.softmax_offset = torch.nn.Parameter(torch.zeros(self._local_heads))
+        self._record = Record()
+
+    def _set_heads(
+        self, heads: int, groups: int | None, channels: Any, tp_size: int, tp_group: Any
+    ) -> None:
+        heads = integer("num_attention_heads", heads, 1)
+        groups = heads if groups is None else integer("num_gqa_groups", groups, 1)
+        if tp_group is not None:
+            tp_size = torch.distributed.get_world_size(tp_group)
+        self.tp_size = integer("tp_size", tp_size, 1)
+        if heads % groups:
+            raise ValueError(
+                f"num_gqa_groups is {groups}; expected a divisor of num_attention_heads, {heads}"
+            )
+        if groups % self.tp_size:
+            raise ValueError(
+                f"tp_size is {tp_size}; expected a divisor of num_gqa_groups, {groups}"
+            )
+        pair = channels if isinstance(channels, (tuple, list)) else (channels, channels)
+        if len(pair) != 2:
+            raise ValueError(f"kv_channels is {channels!r}; expected an integer or a pair")
+        self.num_attention_heads, self.num_gqa_groups = heads, groups
+        self.num_gqa_groups_per_partition = groups // self.tp_size
+        self.hidden_size_per_attention_head_k = integer("kv_channels", pair[0], 1)
+        self.hidden_size_per_attention_head_v = integer("kv_channels", pair[1], 1)
+        self._local_heads = heads // self.tp_size
+
+    @property
+    def last_selection(self) -> Selection | None:
+        """The backend of the latest call, why it was chosen, and the others' refusals."""
+        return self._record.latest
+
+    def set_tensor_parallel_group(self, tp_group: Any) -> None:
+        """Give the group over which the heads are split."""
+        rank = 0
+        if tp_group is not None:
+            size = torch.distributed.get_world_size(tp_group)
+            if size != self.tp_size:
+                raise ValueError(f"tp_group has {size} ranks; expected tp_size, {self.tp_size}")
+            rank = torch.distributed.get_rank(tp_group)
+        self.tp_group, self._head_offset = tp_group, rank * self._local_heads
+
+    def set_context_parallel_group(
+        self,
+        cp_group: Any,
+        cp_global_ranks: list[int] | None,
+        cp_stream: torch.cuda.Stream | None,
+        cp_comm_type: str = "p2p",
+    ) -> None:
+        """Give the group over which sequences are split, or None; it may change between calls."""
+        self.cp_group, self.cp_global_ranks = cp_group, cp_global_ranks
+        self.cp_stream, self.cp_comm_type = cp_stream, cp_comm_type
+
+    def forward(
+        self,
+        query_layer: Tensor | None = None,
+        key_layer: Tensor | None = None,
+        value_layer: Tensor | None = None,
+        attention_mask: Mask = None,
+        qkv_format: str | None = None,
+        cu_seqlens_q: Tensor | None = None,
+        cu_seqlens_kv: Tensor | None = None,
+        cu_seqlens_q_padded: Tensor | None = None,
+        cu_seqlens_kv_padded: Tensor | None = None,
+        max_seqlen_q: int | None = None,
+        max_seqlen_kv: int | None = None,
+        attn_mask_type: str | None = None,
+        window_size: Sequence[int] | None = None,
+        bottom_right_diagonal: bool | None = None,
+        checkpoint_core_attention: bool = False,
+        core_attention_bias_type: str = "no_bias",
+        core_attention_bias: Tensor | None = None,
+        alibi_slopes: Tensor | None = None,
+        fast_zero_fill: bool = True,
+        inference_params: Any = None,
+        pad_between_seqs: bool | None = None,
+        fp8_output: bool = False,
+        bf16_backward: bool = False,
+        num_splits: int | None = 1,
+        score_mod: Any = None,
+        score_mod_bprop: Any = None,
+        score_mod_tensors: Any = None,
+        score_mod_bprop_tensors: Any = None,
+        qkv_layer: Tensor | None = None,
+        kv_layer: Tensor | None = None,
+        qkv_interleave_dim: int = -3,
+    ) -> Any:
+        """The output, with its heads merged into the last axis; also the max logit if asked for.
+
+        `checkpoint_core_attention`, `fast_zero_fill`, `pad_between_seqs` and `num_splits` change
+        nothing: no backend keeps its scores, and gaps and splits are always handled.
+        """
+        _refuse_fp8(fp8_output, bf16_backward)
+        _refuse_score_mod(score_mod, score_mod_bprop, score_mod_tensors, score_mod_bprop_tensors)
+        if window_size is None and self.window_size[0] != -1:
+            window_size = self.window_size
+        options = check.read_options(
+            self.qkv_format if qkv_format is None else qkv_format,
+            self.attn_mask_type if attn_mask_type is None else attn_mask_type,
+            window_size,
+            self.bottom_right_diagonal if bottom_right_diagonal is None else bottom_right_diagonal,
+            core_attention_bias_type,
+            self.attention_dropout if self.training else 0.0,
+            self.softmax_scale,
+            self.softcap,
+            False,
+            self.return_max_logit,
+            False,
+            self.backend,
+        )
+        q, k, v, sizes, options = read_qkv(
+            query_layer, key_layer, value_layer, qkv_layer, kv_layer, qkv_interleave_dim, options
+        )
+        self._check_heads(sizes)
+        if attention_mask is not None:
+            self._warn_once(unread_mask_warning(options.mask_type))
+        stored, options = read_inputs(
+            (q, k, v),
+            sizes,
+            options,
+            attention_mask=attention_mask,
+            is_self=self.attention_type == "self",
+            lengths=(cu_seqlens_q, cu_seqlens_kv, cu_seqlens_q_padded, cu_seqlens_kv_padded),
+            max_seqlens=(max_seqlen_q, max_seqlen_kv),
+            bias=core_attention_bias,
+            slopes=alibi_slopes,
+            sink=None if self.softmax_type == "vanilla" else self._sink(q, sizes),
+        )
+        if self.tp_size > 1:
+            options = self._as_shard_of_heads(options, sizes)
+        if (
+            options.dropout
+            and self.get_rng_state_tracker is not None
+            and not self.sequence_parallel
+        ):
+            with self.get_rng_state_tracker().fork():
+                stored = stored._replace(seed=draw_seed(q.device))
+        result = self._attend(stored, options, inference_params)
+        return (result.out, result.max_logit) if self.return_max_logit else result.out
+
+    def _attend(self, stored: Inputs, options: Options, inference_params: Any) -> Result:
+        if inference_params is not None:
+            raise NotImplementedError("inference_params is set; te_attn has no KV cache yet")
+        if self.cp_group is not None:
+            raise NotImplementedError("cp_group is set; te_attn has no context parallelism yet")
+        return attend_stored(stored, options, self._record)
+
+    def _check_heads(self, sizes: Sizes) -> None:
+        expected = (self.hidden_size_per_attention_head_k, self.hidden_size_per_attention_head_v)
+        if sizes.head_qk != expected[0] or sizes.head_v != expected[1]:
+            raise ValueError(
+                f"key_layer and value_layer have head sizes {(sizes.head_qk, sizes.head_v)}; "
+                f"expected kv_channels, {expected}"
+            )
+        if sizes.kv_heads != self.num_gqa_groups_per_partition:
+            raise ValueError(
+                f"key_layer has {sizes.kv_heads} heads; "
+                f"expected num_gqa_groups // tp_size, {self.num_gqa_groups_per_partition}"
+            )
+
+    def _sink(self, q: Tensor, sizes: Sizes) -> Tensor:
+        if self.softmax_offset is None:
+            return q.new_zeros(sizes.heads, dtype=torch.float32)
+        # Transformer Engine creates it on the GPU, so its callers may never have moved the module.
+        return self.softmax_offset.to(q.device)
+
+    def _as_shard_of_heads(self, options: Options, sizes: Sizes) -> Options:
+        if self.tp_group is None:
+            raise RuntimeError(
+                f"tp_size is {self.tp_size} and there is no tp_group; "
+                "call set_tensor_parallel_group first"
+            )
+        if sizes.heads != self._local_heads:
+            raise ValueError(
+                f"query_layer has {sizes.heads} heads; "
+                f"expected num_attention_heads // tp_size, {self._local_heads}"
+            )
+        return options._replace(head_offset=self._head_offset, total_heads=self.num_attention_heads)
+
+    def _warn_once(self, message: str) -> None:
+        if not message:
+            return
+        if torch.compiler.is_compiling():
+            warn(message)
+        elif message not in self._record.warnings:
+            warn(message)
+            self._record.warnings.add(message)
+
+    def reset_parameters(self) -> None:
+        """Set a learnable sink back to zero, as after `to_empty`."""
+        if self.softmax_offset is not None:
+            torch.nn.init.zeros_(self.softmax_offset)
+
+    def get_extra_state(self) -> Tensor:
+        """Empty, as Transformer Engine's is without FP8, so checkpoints go both ways."""
+        return torch.empty(0, dtype=torch.uint8, device="cpu")
+
+    def set_extra_state(self, state: Any) -> None:
+        """Ignore Transformer Engine's FP8 state, which is never unpickled."""
+
+    def _load_from_state_dict(
+        self, state_dict: dict[str, Any], prefix: str, *rest: Any, **named: Any
+    ) -> None:
+        # `state_dict` is torch's own shallow copy.
+        state_dict.setdefault(prefix + "_extra_state", None)
+        state_dict.pop(prefix + "fused_attention._extra_state", None)
+        super()._load_from_state_dict(state_dict, prefix, *rest, **named)
+
+    def extra_repr(self) -> str:
+        channels = (self.hidden_size_per_attention_head_k, self.hidden_size_per_attention_head_v)
+        return (
+            f"num_attention_heads={self.num_attention_heads}, kv_channels={channels}, "
+            f"num_gqa_groups={self.num_gqa_groups}, qkv_format={self.qkv_format!r}, "
+            f"attn_mask_type={self.attn_mask_type!r}"
+        )
+
+
+def _refuse_fp8(fp8_output: bool, bf16_backward: bool) -> None:
+    if fp8_output or bf16_backward:
+        name = "fp8_output" if fp8_output else "bf16_backward"
+        raise ValueError(f"{name} is set; expected False, as te_attn has no FP8 attention")
+
+
+def _refuse_score_mod(forward: Any, backward: Any, tensors: Any, backward_tensors: Any) -> None:
+    if forward is None and backward is None and tensors is None and backward_tensors is None:
+        return
+    raise ValueError(
+        "score_mod, score_mod_bprop or their tensors are set; expected None, as te_attn does not "
+        "support them. softcap, core_attention_bias and attention_mask cover their usual uses"
+    )

@@ -1,0 +1,94 @@
+"""Selects a backend and runs it. Every kind of call ends up here."""
+
+from __future__ import annotations
+
+from functools import lru_cache
+
+import torch
+from torch import Tensor
+
+from te_attn import _extension
+from te_attn._backends import BACKENDS
+from te_attn._backends.base import Backend, Gradients, Inputs, Outputs, PlanError
+from te_attn._ops import replay
+from te_attn._ops.describe import describe_problem
+from te_attn._ops.supplies import with_slopes
+from te_attn._ops.value_check import check_values
+from te_attn._options import Options
+from te_attn._problem import Problem
+from te_attn._selection import Selection, Settings, choose, choose_again, current_settings, select
+
+
+def run_forward(
+    inputs: Inputs, options: Options, outputs: Outputs, needs_grad: bool, needs_bias_grad: bool
+) -> Selection:
+    """Fill `outputs` from canonical inputs."""
+    device = inputs.q.device
+    if _is_not_current(inputs.q):
+        with torch.cuda.device(device):
+            return run_forward(inputs, options, outputs, needs_grad, needs_bias_grad)
+
+    settings = current_settings(options.backend)
+    problem = describe_problem(inputs, options, needs_grad, needs_bias_grad, settings)
+    if settings.check_values:
+        check_values(problem, inputs)
+    if options.dropout and replay.is_rerun():
+        settings = settings._replace(forced=replay.recall(inputs, options) or settings.forced)
+    inputs = with_slopes(inputs, options)
+    selection = choose(problem, device, settings)
+    while True:
+        try:
+            _runner(selection.backend, problem).forward(problem, inputs, outputs)
+            break
+        except PlanError as error:
+            selection = choose_again(problem, device, settings, selection.backend, error)
+    if options.dropout:
+        replay.remember(inputs, options, selection.backend)
+    return selection
+
+
+def run_backward(
+    backend: str,
+    problem: Problem,
+    inputs: Inputs,
+    options: Options,
+    outputs: Outputs,
+    dout: Tensor,
+    dlse: Tensor | None,
+    gradients: Gradients,
+) -> None:
+    """Fill `gradients` from canonical inputs, on the forward's backend if it can."""
+    device = inputs.q.device
+    if _is_not_current(inputs.q):
+        with torch.cuda.device(device):
+            return run_backward(backend, problem, inputs, options, outputs, dout, dlse, gradients)
+
+    inputs = with_slopes(inputs, options)
+    dlse = None if dlse is None else dlse.contiguous()
+    while True:
+        try:
+            return _runner(backend, problem).backward(
+                problem, inputs, outputs, dout, dlse, gradients
+            )
+        except PlanError as error:
+            settings = current_settings(options.backend)
+            if problem.dropout:  # another backend would drop other scores than the forward did
+                settings = settings._replace(forced=backend)
+            backend = choose_again(problem, device, settings, backend, error).backend
+
+
+@lru_cache(maxsize=1024)
+def backward_backend(backend: str, problem: Problem, device: torch.device) -> str:
+    """The forward's backend, unless it was chosen for inference and has no such backward."""
+    settings = Settings(forced=backend if problem.dropout else None)
+    selection = select(problem, _extension.describe(device), settings)
+    return backend if backend in selection.eligible else selection.backend
+
+
+def _runner(name: str, problem: Problem) -> Backend:
+    # Kernels are spared sizes of 0, but even an empty problem has rows to fill and a sink.
+    return BACKENDS["unfused" if problem.is_empty else name]
+
+
+def _is_not_current(tensor: Tensor) -> bool:
+    return tensor.is_cuda and tensor.get_device() != torch._C._cuda_getDevice()

@@ -1,0 +1,140 @@
+"""The op as torch.library knows it: for compile, export, meta tensors and dispatch modes.
+
+It selects when it runs, not when it is traced, and the shapes and strides of its results are the
+same on every backend. The forward returns its choice, as a tensor on the CPU, for the backward.
+"""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from te_attn._backends import BACKENDS
+from te_attn._backends.base import Inputs, Outputs
+from te_attn._ops import layout
+from te_attn._ops.describe import describe_problem
+from te_attn._ops.execute import backward_backend, run_backward, run_forward
+from te_attn._options import Options
+from te_attn._selection.record import find_record
+
+_SCHEMA_TYPES = {
+    "str": "str",
+    "str | None": "str?",
+    "bool": "bool",
+    "int": "int",
+    "int | None": "SymInt?",
+    "float": "float",
+    "float | None": "float?",
+    "tuple[int, int]": "int[]",
+}
+_TENSOR_COUNT = len(layout.FLAT_NAMES)
+_CALL_LENGTH = _TENSOR_COUNT + len(Options._fields)
+_CALL = ", ".join(
+    [f"Tensor? {name}" for name in layout.FLAT_NAMES]
+    + [
+        f"{_SCHEMA_TYPES[kind.__forward_arg__]} {name}"
+        for name, kind in Options.__annotations__.items()
+    ]
+)
+
+_library = torch.library.Library("te_attn", "DEF")
+_library.define(
+    f"attention({_CALL}, bool needs_grad, bool needs_bias_grad, Tensor? record)"
+    " -> (Tensor out, Tensor lse, Tensor lse_residual, Tensor row_max, Tensor choice)",
+    tags=(torch.Tag.pt2_compliant_tag,),
+)
+_library.define(
+    f"attention_backward({_CALL}, bool needs_bias_grad, Tensor out, Tensor lse,"
+    " Tensor lse_residual, Tensor choice, Tensor dout, Tensor? dlse)"
+    " -> (Tensor dq, Tensor dk, Tensor dv, Tensor dbias, Tensor dsink)",
+    tags=(torch.Tag.pt2_compliant_tag,),
+)
+
+
+def _read_call(arguments: Sequence[Any]) -> tuple[Inputs, Options]:
+    options = Options._make(arguments[_TENSOR_COUNT:_CALL_LENGTH])
+    left, right = options.window
+    return layout.unflatten(arguments), options._replace(window=(left, right))
+
+
+def _or_empty(tensors: Sequence[Tensor | None], like: Tensor) -> tuple[Tensor, ...]:
+    """An op cannot return None."""
+    return tuple(like.new_empty(0) if tensor is None else tensor for tensor in tensors)
+
+
+def _code(backend: str) -> int:
+    return zlib.crc32(backend.encode())
+
+
+def _forward(*arguments: Any) -> tuple[Tensor, ...]:
+    stored, options = _read_call(arguments)
+    needs_grad, needs_bias_grad, key = arguments[_CALL_LENGTH:]
+    inputs = layout.canonical(stored, options)
+    merged, outputs = layout.allocate_outputs(inputs, options)
+    selection = run_forward(inputs, options, outputs, needs_grad, needs_bias_grad)
+    if record := find_record(key):
+        record.latest = selection
+    choice = torch.full((1,), _code(selection.backend), device="cpu")
+    return merged, *_or_empty(outputs[1:], outputs.lse), choice
+
+
+def _fake_forward(*arguments: Any) -> tuple[Tensor, ...]:
+    stored, options = _read_call(arguments)
+    merged, outputs = layout.allocate_outputs(layout.canonical(stored, options), options)
+    choice = torch.empty(
+        1, dtype=torch.int64, device="meta" if merged.device.type == "meta" else "cpu"
+    )
+    return merged, *_or_empty(outputs[1:], outputs.lse), choice
+
+
+def _backward(*arguments: Any) -> tuple[Tensor, ...]:
+    stored, options = _read_call(arguments)
+    needs_bias_grad, merged, lse, residual, choice, dout, dlse = arguments[_CALL_LENGTH:]
+    inputs = layout.canonical(stored, options)
+    out, dout = (layout.split_heads(tensor, inputs, options.q_format) for tensor in (merged, dout))
+    outputs = Outputs(out, lse, None if inputs.bias is None else residual)
+    problem = describe_problem(inputs, options, True, needs_bias_grad)
+    chosen = {_code(name): name for name in BACKENDS}[int(choice)]
+    backend = backward_backend(chosen, problem, out.device)
+    whole, gradients = layout.allocate_gradients(stored, options, needs_bias_grad)
+    run_backward(backend, problem, inputs, options, outputs, dout, dlse, gradients)
+    return _or_empty(whole, lse)
+
+
+def _fake_backward(*arguments: Any) -> tuple[Tensor, ...]:
+    stored, options = _read_call(arguments)
+    needs_bias_grad, _, lse = arguments[_CALL_LENGTH : _CALL_LENGTH + 3]
+    return _or_empty(layout.allocate_gradients(stored, options, needs_bias_grad)[0], lse)
+
+
+def _save(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
+    merged, lse, residual, row_max, choice = output
+    ctx.options = _read_call(inputs)[1]
+    ctx.save_for_backward(merged, lse, residual, choice, *inputs[:_TENSOR_COUNT])
+    ctx.mark_non_differentiable(residual, row_max, choice)
+    ctx.set_materialize_grads(False)
+
+
+def _differentiate(ctx: Any, dout: Tensor | None, dlse: Tensor | None, *_: None) -> tuple[Any, ...]:
+    merged, lse, residual, choice, *tensors = ctx.saved_tensors
+    dout = torch.zeros_like(merged) if dout is None else dout
+    dlse = dlse if ctx.options.return_lse else None
+    needed = ctx.needs_input_grad
+    gradients = torch.ops.te_attn.attention_backward(
+        *tensors, *ctx.options, needed[3], merged, lse, residual, choice, dout, dlse
+    )
+    results: list[Any] = [gradients[index] if needed[index] else None for index in range(5)]
+    return *results, *[None] * (len(needed) - 5)
+
+
+_library.impl("attention", _forward, "CompositeExplicitAutograd")
+_library.impl("attention_backward", _backward, "CompositeExplicitAutograd")
+torch.library.register_fake("te_attn::attention", _fake_forward, lib=_library)
+torch.library.register_fake("te_attn::attention_backward", _fake_backward, lib=_library)
+torch.library.register_autograd(
+    "te_attn::attention", _differentiate, setup_context=_save, lib=_library
+)

@@ -1,0 +1,40 @@
+"""The tensors that a call needs and its caller need not give: the seed and the ALiBi slopes."""
+
+from __future__ import annotations
+
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from te_attn._backends.base import Inputs
+from te_attn._options import Options
+
+
+def draw_seed(device: torch.device) -> Tensor:
+    """From torch's generator and on the device, so checkpoints and CUDA graphs treat it right."""
+    return torch.randint(1 << 62, (2,), device=device)
+
+
+def default_slopes(heads: int) -> list[float]:
+    """The slopes of Press et al., "Train Short, Test Long" (2021), for a model's heads."""
+    power = 1 << (heads.bit_length() - 1)
+    regular = [2 ** (-8 * (head + 1) / power) for head in range(power)]
+    return regular + [2 ** (-4 * (2 * head + 1) / power) for head in range(heads - power)]
+
+
+def with_slopes(inputs: Inputs, options: Options) -> Inputs:
+    """Canonical inputs, with the default slopes if ALiBi is asked for and none are given."""
+    if options.bias_type != "alibi" or inputs.slopes is not None:
+        return inputs
+    heads = inputs.q.shape[2]
+    first = options.head_offset if options.total_heads else 0
+    slopes = _slopes_on(inputs.q.device, options.total_heads or heads, first, heads)
+    return inputs._replace(slopes=slopes)
+
+
+@cache  # never evicted, because a captured CUDA graph may point to one
+def _slopes_on(device: torch.device, total_heads: int, first: int, heads: int) -> Tensor:
+    slopes = default_slopes(total_heads)[first : first + heads]
+    with torch.inference_mode(False):
+        return torch.tensor([slopes], dtype=torch.float32, device=device)

@@ -1,0 +1,17 @@
+"""Chooses a backend for each call."""
+
+from te_attn._selection.cache import choose, choose_again, reset
+from te_attn._selection.selector import NoBackendError, Selection, select
+from te_attn._selection.settings import Settings, current_settings, use_backend
+
+__all__ = [
+    "NoBackendError",
+    "Selection",
+    "Settings",
+    "choose",
+    "choose_again",
+    "current_settings",
+    "reset",
+    "select",
+    "use_backend",
+]

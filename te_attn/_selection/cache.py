@@ -1,0 +1,91 @@
+"""Selections for real calls: remembered, logged once, and revised when a backend fails to plan."""
+
+from __future__ import annotations
+
+import threading
+import warnings
+from functools import lru_cache
+
+import torch
+
+from te_attn import _extension
+from te_attn._backends.base import PlanError
+from te_attn._device import Device
+from te_attn._problem import Problem
+from te_attn._selection import log
+from te_attn._selection.selector import NoBackendError, Selection, select
+from te_attn._selection.settings import SWITCHES, Settings
+
+MAX_REMEMBERED = 1024
+
+_lock = threading.Lock()
+_failures: dict[tuple[Problem, torch.device], tuple[tuple[str, str], ...]] = {}
+_warned: set[object] = set()
+
+
+@lru_cache(maxsize=MAX_REMEMBERED)
+def choose(problem: Problem, device: torch.device, settings: Settings) -> Selection:
+    """`select` for a real device."""
+    description = _extension.describe(device)
+    if not settings.forced:
+        settings = settings._replace(failures=_failures.get((problem, device), ()))
+    try:
+        selection = select(problem, description, settings)
+    except NoBackendError as error:
+        log.log_refusals(problem, description, error.refusals, settings.verbosity)
+        log.log_choice(None)
+        raise
+    log.log_refusals(problem, description, selection.refusals, settings.verbosity)
+    log.log_choice(selection)
+    _warn_of_slow_path(selection, description, settings)
+    return selection
+
+
+def choose_again(
+    problem: Problem, device: torch.device, settings: Settings, backend: str, error: PlanError
+) -> Selection:
+    """The choice from now on, given that `backend` has failed to plan this problem."""
+    reason = f"it failed to plan this call: {error}"
+    if settings.forced:
+        message = (
+            f"No dot product attention backend is available: {backend} is forced, and {reason}"
+        )
+        raise NoBackendError(message, {backend: [reason]}) from error
+    with _lock:
+        known = dict(_failures.pop((problem, device), ())) | {backend: reason}
+        _failures[problem, device] = tuple(known.items())
+        if len(_failures) > MAX_REMEMBERED:
+            del _failures[next(iter(_failures))]
+    choose.cache_clear()
+    # Not through the cache, which another thread may be filling with the failed choice.
+    selection = choose.__wrapped__(problem, device, settings)
+    _warn_once(reason, f"te_attn is using {selection.backend} in place of {backend}, as {reason}")
+    return selection
+
+
+def reset() -> None:
+    """Forget every selection, failure and warning."""
+    choose.cache_clear()
+    _failures.clear()
+    _warned.clear()
+
+
+def _warn_of_slow_path(selection: Selection, device: Device, settings: Settings) -> None:
+    problem = selection.problem
+    could_be_fast = device.kind == "cuda" and problem.dtype in ("float16", "bfloat16")
+    asked_for = settings.forced or set(SWITCHES) - settings.disabled == {"unfused"}
+    if selection.eligible != ("unfused",) or not could_be_fast or asked_for:
+        return
+    if not problem.is_empty and not settings.failures:
+        message = f"te_attn is using its slow backend, unfused, for a {problem.dtype} call:"
+        _warn_once(str(selection.refusals), f"{message}\n{selection}")
+
+
+def _warn_once(cause: str, message: str) -> None:
+    # Causes that differ only in a size are one cause.
+    key = "".join(character for character in cause if not character.isdigit())
+    with _lock:
+        is_new = key not in _warned
+        _warned.add(key)
+    if is_new:
+        warnings.warn(message, stacklevel=2)

@@ -1,0 +1,94 @@
+"""What the environment and `use_backend` ask for."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import lru_cache
+from typing import NamedTuple
+
+from te_attn._backends import BACKENDS
+
+SWITCHES = {"flash": "NVTE_FLASH_ATTN", "fused": "NVTE_FUSED_ATTN", "unfused": "NVTE_UNFUSED_ATTN"}
+_DEFAULTS = dict.fromkeys(SWITCHES.values(), 1) | {
+    "NVTE_ALLOW_NONDETERMINISTIC_ALGO": 1,
+    "NVTE_DEBUG": 0,
+    "NVTE_DEBUG_LEVEL": 0,
+    "TE_ATTN_CHECK": 0,
+    "TE_ATTN_AUTOTUNE": 0,
+}
+_RAW_NAMES = tuple(map(os.environ.encodekey, _DEFAULTS))
+
+_override: ContextVar[str | None] = ContextVar("te_attn_backend", default=None)
+
+
+class Settings(NamedTuple):
+    """Everything outside the problem and the device that bears on a call."""
+
+    forced: str | None = None
+    disabled: frozenset[str] = frozenset()
+    failures: tuple[tuple[str, str], ...] = ()  # backends that failed to plan this problem, and why
+    deterministic: bool = False
+    autotune: bool = False
+    check_values: bool = False
+    verbosity: int = 0
+
+
+def current_settings(backend: str | None = None) -> Settings:
+    """The settings at this moment, for a call that names `backend`."""
+    # os.environ.get costs a microsecond a variable; the dictionary behind it, almost nothing.
+    raw = getattr(os.environ, "_data", None)
+    values = map(os.environ.get, _DEFAULTS) if raw is None else map(raw.get, _RAW_NAMES)
+    return _parse(_override.get() or backend, *values)
+
+
+@lru_cache(maxsize=64)
+def _parse(forced: str | None, *values: str | bytes | None) -> Settings:
+    number = {name: _integer(name, value) for name, value in zip(_DEFAULTS, values, strict=True)}
+    return Settings(
+        forced=forced,
+        disabled=frozenset(name for name, variable in SWITCHES.items() if not number[variable]),
+        deterministic=not number["NVTE_ALLOW_NONDETERMINISTIC_ALGO"],
+        autotune=bool(number["TE_ATTN_AUTOTUNE"]),
+        check_values=bool(number["TE_ATTN_CHECK"]),
+        verbosity=number["NVTE_DEBUG"] * number["NVTE_DEBUG_LEVEL"],
+    )
+
+
+def _integer(name: str, value: str | bytes | None) -> int:
+    if not value:
+        return _DEFAULTS[name]
+    try:
+        return int(value)
+    except ValueError:
+        raise ValueError(
+            f"{name} is {os.fsdecode(value)!r}; expected an integer such as 0 or 1"
+        ) from None
+
+
+def backend_name(argument: str, name: object) -> str | None:
+    """The registry's spelling of a name. None and "auto" leave the choice to the selector."""
+    if name is None:
+        return None
+    if isinstance(name, str) and name.lower() in BACKENDS:
+        return name.lower()
+    if isinstance(name, str) and name.lower() == "auto":
+        return None
+    kind = ValueError if isinstance(name, str) else TypeError
+    raise kind(f"{argument} is {name!r}; expected 'auto' or one of {sorted(BACKENDS)}")
+
+
+@contextmanager
+def use_backend(name: str | None) -> Iterator[None]:
+    """Run this thread's attention calls on one backend: "flash", "fused" or "unfused".
+
+    It overrides `backend=` and the environment. A backend that cannot run a call raises
+    `NoBackendError`; it never falls back. None or "auto" lifts an enclosing `use_backend`.
+    """
+    token = _override.set(backend_name("use_backend's name", name))
+    try:
+        yield
+    finally:
+        _override.reset(token)
