@@ -21,6 +21,14 @@ inline void* address(const Tensor& tensor, DType dtype, int i0, int i1, int i2, 
   return tensor.at<uint16_t>(i0, i1, i2, i3);
 }
 
+// Rows lie too far apart for the processor to foresee the next one.
+inline void prefetch(const void* row, DType dtype, int count) {
+  const int bytes = count * (dtype == DType::kFloat32 ? 4 : 2);
+  for (int byte = 0; byte < bytes; byte += 64) {
+    __builtin_prefetch(static_cast<const char*>(row) + byte, 0, 2);
+  }
+}
+
 // One query of one head.
 struct Lane {
   int batch, row, head;

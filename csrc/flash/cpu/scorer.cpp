@@ -79,10 +79,15 @@ void Scorer::apply_mask(const QueryTile& tile, Range keys, Scores scores) {
 void Scorer::add_bias(const QueryTile& tile, Range keys, Scores scores) {
   const Tensor& bias = call_.inputs.bias;
   const DType dtype = call_.problem.bias_dtype;
+  const void* sources[kTile];
   for (int index = 0; index < tile.count; ++index) {
     const Lane lane = tile.lanes[index];
-    call_.math.load(dtype, address(bias, dtype, lane.batch, lane.head, lane.row, keys.begin),
-                    bias.stride[3], scores.keys, call_.problem.bias_scale, by_lane_[index]);
+    sources[index] = address(bias, dtype, lane.batch, lane.head, lane.row, keys.begin);
+    prefetch(sources[index], dtype, scores.keys);
+  }
+  for (int index = 0; index < tile.count; ++index) {
+    call_.math.load(dtype, sources[index], bias.stride[3], scores.keys, call_.problem.bias_scale,
+                    by_lane_[index]);
   }
   call_.math.transpose(by_lane_[0], tile.count, kTile, by_key_[0]);
   call_.math.add(scores, by_key_[0]);

@@ -30,7 +30,11 @@ void QueryTile::load(const Call& call, Lanes source) {
   seen_by_all = band.seen_by_all(source.rows());
 
   for (int index = 0; index < count; ++index) {
-    const Lane lane = lanes[index] = source[index];
+    lanes[index] = source[index];
+    prefetch(call.query_row(inputs.q, lanes[index]), problem.dtype, problem.head_qk);
+  }
+  for (int index = 0; index < count; ++index) {
+    const Lane lane = lanes[index];
     const Range seen = band.seen_by(lane.row);
     first_key[index] = seen.begin;
     end_key[index] = seen.end;
@@ -59,13 +63,18 @@ void QueryTile::retire(int lane) {
 
 void KeyTile::load(const Call& call, int batch, int kv_head, Range keys) {
   first_ = keys.begin;
+  const DType dtype = call.problem.dtype;
   const auto load_rows = [&](const Tensor& tensor, Scratch& rows) {
+    const void* sources[kTile];
     for (int key = keys.begin; key < keys.end; ++key) {
-      if (call.is_hole(batch, key)) {
-        std::fill_n(rows[key - first_], rows.stride(), 0.f);
+      sources[key - first_] = call.key_row(tensor, batch, key, kv_head);
+      prefetch(sources[key - first_], dtype, tensor.size[3]);
+    }
+    for (int index = 0; index < size_of(keys); ++index) {
+      if (call.is_hole(batch, first_ + index)) {
+        std::fill_n(rows[index], rows.stride(), 0.f);
       } else {
-        call.math.load(call.problem.dtype, call.key_row(tensor, batch, key, kv_head),
-                       tensor.stride[3], tensor.size[3], 1, rows[key - first_]);
+        call.math.load(dtype, sources[index], tensor.stride[3], tensor.size[3], 1, rows[index]);
       }
     }
   };
