@@ -1,0 +1,78 @@
+"""The flash backend on the CPU: tiled, threaded, and linear in memory."""
+
+from __future__ import annotations
+
+import math
+import os
+
+import torch
+from torch import Tensor
+
+from te_attn._backends.base import Backend, Gradients, Inputs, Outputs, Rows
+from te_attn._backends.rules import not_built
+from te_attn._device import Device
+from te_attn._extension import native, part
+from te_attn._problem import Problem
+
+
+def _is_built(problem: Problem, device: Device) -> str | None:
+    return None if "flash_cpu" in device.built else not_built(device)
+
+
+def _has_supported_dtype(problem: Problem, device: Device) -> str | None:
+    if problem.dtype == "float64":
+        return "on the CPU it takes float32, bfloat16 and float16, not float64"
+    return None
+
+
+def _pages_need_no_gradient(problem: Problem, device: Device) -> str | None:
+    if problem.kv_format == "paged" and problem.needs_grad:
+        return "it has no backward for a paged cache"
+    return None
+
+
+class CpuFlash(Backend):
+    """Its results are the same bits on every run, whatever the number of threads."""
+
+    name = "flash"
+    rules = (_is_built, _has_supported_dtype, _pages_need_no_gradient)
+
+    def forward(self, problem: Problem, inputs: Inputs, outputs: Outputs) -> None:
+        _fill_padding(inputs.q_rows, 0, outputs.out, outputs.lse_residual)
+        _fill_padding(inputs.q_rows, -math.inf, outputs.lse, outputs.row_max)
+        part("flash_cpu").forward(
+            native(problem), inputs, outputs, instruction_set(), torch.get_num_threads()
+        )
+
+    def backward(
+        self,
+        problem: Problem,
+        inputs: Inputs,
+        outputs: Outputs,
+        dout: Tensor,
+        dlse: Tensor | None,
+        gradients: Gradients,
+    ) -> None:
+        _fill_padding(inputs.q_rows, 0, gradients.dq)
+        _fill_padding(inputs.kv_rows, 0, gradients.dk, gradients.dv)
+        arguments = (native(problem), inputs, outputs, dout, dlse, gradients)
+        part("flash_cpu").backward(*arguments, instruction_set(), torch.get_num_threads())
+
+
+def instruction_set() -> str:
+    """The one that TE_ATTN_CPU_ISA names, or else the fastest that this processor runs."""
+    available = part("flash_cpu").instruction_sets
+    chosen = os.environ.get("TE_ATTN_CPU_ISA", "").lower() or available[0]
+    if chosen not in available:
+        raise ValueError(
+            f"TE_ATTN_CPU_ISA is {chosen!r}, but this processor runs only {', '.join(available)}"
+        )
+    return chosen
+
+
+def _fill_padding(rows: Rows, value: float, *tensors: Tensor | None) -> None:
+    """The kernels write real rows only."""
+    if rows.cu_seqlens is not None or rows.padding is not None:
+        for tensor in tensors:
+            if tensor is not None:
+                tensor.fill_(value)
