@@ -13,6 +13,7 @@ from pathlib import Path
 
 from build_support import BuildError
 from build_support.config import Config
+from build_support.dependencies import keep, keep_toolkit
 from build_support.ptxas import find_faults
 from build_support.toolkit import (
     WHEELS_CUDA_VERSION,
@@ -93,8 +94,11 @@ def _plan(config: Config, toolkit: Toolkit | None) -> Planner:
     if not (python / "Python.h").is_file():
         raise BuildError(f"{python} has no Python.h. Install Python's headers (python3-dev).")
     headers = cudnn_headers(toolkit) if "fused" in config.parts else []
-    cudnn = [header.folder for header in headers if header.folder]
-    return Planner(config, toolkit, [python, Path(pybind11.get_include())], cudnn)
+    cudnn = [keep(header.folder, config.root) for header in headers if header.folder]
+    bindings = keep(Path(pybind11.get_include()), config.root)
+    if toolkit:
+        toolkit = keep_toolkit(toolkit, config.root)
+    return Planner(config, toolkit, [python, bindings], cudnn)
 
 
 def _ninja_script(planner: Planner, units: list[Unit], library: Path) -> str:

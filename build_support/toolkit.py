@@ -51,7 +51,7 @@ def find_toolkit() -> Toolkit | None:
     else:
         candidates = [Path(shutil.which("nvcc") or "/usr/local/cuda/bin/nvcc")]
     candidates += _in_packages("nvidia/cu13/bin/nvcc")
-    return next((_describe(nvcc) for nvcc in candidates if nvcc.is_file()), None)
+    return next((describe_toolkit(nvcc) for nvcc in candidates if nvcc.is_file()), None)
 
 
 def cudnn_headers(toolkit: Toolkit | None) -> list[Header]:
@@ -110,7 +110,7 @@ def _check_archs(config: Config, toolkit: Toolkit | None) -> None:
             )
 
 
-def _describe(nvcc: Path) -> Toolkit:
+def describe_toolkit(nvcc: Path) -> Toolkit:
     release = re.search(r"release (\d+)\.(\d+)", _ask(nvcc, "--version"))
     if not release:
         raise BuildError(f"{nvcc} does not report a CUDA version; point CUDA_HOME at a toolkit.")

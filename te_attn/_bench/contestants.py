@@ -1,0 +1,103 @@
+"""Who can be timed: te_attn's backends, and the peers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+
+from te_attn._backends.base import Inputs, Rows
+from te_attn._bench import peers
+from te_attn._bench.case import Case
+from te_attn._bench.entry import Entry, environment
+from te_attn._bench.workload import Workload
+from te_attn._module import DotProductAttention
+from te_attn._ops import Options, attend_stored
+
+
+def ours(backend: str | None, case: Case) -> Entry:
+    row = case.workload
+    if row.page_size:
+        return _paged(backend, case)
+    module = DotProductAttention(
+        row.heads,
+        (row.head_qk, row.head_v),
+        num_gqa_groups=row.kv_heads,
+        attention_dropout=row.dropout,
+        qkv_format=row.format,
+        attn_mask_type=row.mask_type,
+        window_size=(row.window, 0) if row.window >= 0 else None,
+        bottom_right_diagonal=None if row.causal else False,
+        attention_type="self" if row.seq_q == row.seq_kv else "cross",
+        softmax_type="learnable" if row.sink else "vanilla",
+        softcap=row.softcap,
+        backend=backend,
+    )
+    trainable = dict(case.trainable)
+    if row.sink:
+        trainable["sink"] = module.softmax_offset = torch.nn.Parameter(trainable["sink"].detach())
+
+    def chosen() -> str:
+        return module.last_selection.backend if module.last_selection and not backend else ""
+
+    return Entry(
+        partial(module, **_forward_arguments(row, case)),
+        swap=(0, 1) if row.format == "sbhd" else None,
+        trainable=trainable,
+        note=chosen,
+    )
+
+
+def _paged(backend: str | None, case: Case) -> Entry:
+    """Reads a full cache. InferenceParams would also append to it, which no peer's time holds."""
+    row = case.workload
+    k, v, page_table = case.pages
+    ends = row.seq_kv * torch.arange(row.batch + 1, dtype=torch.int32, device=case.device)
+    inputs = Inputs(case.q, k, v, kv_rows=Rows(ends), page_table=page_table)
+    options = Options(kv_format="paged", mask_type="padding", backend=backend)
+    return Entry(lambda *_: attend_stored(inputs, options).out)
+
+
+def _forward_arguments(row: Workload, case: Case) -> dict[str, Any]:
+    arguments: dict[str, Any] = {}
+    if row.lengths:
+        arguments["cu_seqlens_q"] = arguments["cu_seqlens_kv"] = case.cu_seqlens
+    if row.format == "thd":
+        arguments["max_seqlen_q"] = arguments["max_seqlen_kv"] = max(row.lengths)
+    if case.mask is not None:
+        arguments["attention_mask"] = case.mask[None, None]
+    if row.bias_type != "no_bias":
+        arguments["core_attention_bias_type"] = row.bias_type
+        arguments["core_attention_bias"] = case.trainable.get("bias")
+    return arguments
+
+
+def _flash_sm80(case: Case) -> Entry:
+    return ours("flash", case)._replace(context=partial(environment, TE_ATTN_FLASH_FAMILY="sm80"))
+
+
+def _cudnn(case: Case) -> Entry:
+    """Through torch. For what SDPA cannot express, our fused backend drives the same library."""
+    if case.workload.features <= peers.CUDNN_FEATURES:
+        return peers.cudnn(case)
+    return ours("fused", case)._replace(note=lambda: "via fused")
+
+
+OURS: dict[str, Callable[[Case], Entry]] = {
+    "auto": partial(ours, None),
+    "flash": partial(ours, "flash"),
+    "flash-sm80": _flash_sm80,
+    "fused": partial(ours, "fused"),
+    "unfused": partial(ours, "unfused"),
+}
+PEERS: dict[str, Callable[[Case], Entry]] = {
+    "cudnn": _cudnn,
+    "fa2": peers.fa2,
+    "fa4": peers.fa4,
+    "flex": peers.flex,
+    "sdpa": peers.sdpa,
+    "plain": peers.plain,
+}
+CONTESTANTS = OURS | PEERS

@@ -1,0 +1,168 @@
+"""Other attention implementations, each called the way that suits it best."""
+
+from __future__ import annotations
+
+import importlib
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import scaled_dot_product_attention
+
+from te_attn._bench.case import Case
+from te_attn._bench.entry import Entry, UnsupportedError
+
+CUDNN_FEATURES = {"top-left diagonal", "dropout", "mask", "unequal head sizes"}
+_FLASH_FEATURES = {"bottom-right diagonal", "window", "thd", "determinism"}
+_HEADS_FIRST = (1, 2)
+
+
+def _require(case: Case, features: set[str], gpu: bool = False) -> None:
+    if gpu and case.device.type != "cuda":
+        raise UnsupportedError("needs a GPU")
+    if missing := case.workload.features - features:
+        raise UnsupportedError(f"does not offer {', '.join(sorted(missing))}")
+
+
+def _visible(case: Case) -> Tensor:
+    row = case.workload
+    queries, keys = (torch.arange(seq, device=case.device) for seq in (row.seq_q, row.seq_kv))
+    return case.visible(queries[:, None], keys)
+
+
+def sdpa(case: Case) -> Entry:
+    """torch's own choice of kernel. Anything but a causal mask is a tensor made beforehand."""
+    row = case.workload
+    needs_mask = {"mask", "window", "bottom-right diagonal"}
+    _require(case, CUDNN_FEATURES | needs_mask | {"determinism"})
+    mask = None
+    if row.features & needs_mask:
+        mask = torch.where(_visible(case), 0.0, -math.inf).to(case.dtype)[None, None]
+    attend = partial(
+        scaled_dot_product_attention,
+        attn_mask=mask,
+        dropout_p=row.dropout,
+        is_causal=row.causal and mask is None,
+        enable_gqa=row.heads != row.kv_heads,
+    )
+    return Entry(attend, _HEADS_FIRST)
+
+
+def cudnn(case: Case) -> Entry:
+    _require(case, CUDNN_FEATURES, gpu=True)
+    return sdpa(case)._replace(context=partial(sdpa_kernel, SDPBackend.CUDNN_ATTENTION))
+
+
+def fa2(case: Case) -> Entry:
+    """The FlashAttention-2 kernels inside torch."""
+    row = case.workload
+    _require(case, _FLASH_FEATURES | {"dropout"}, gpu=True)
+    cu_seqlens = case.cu_seqlens if row.format == "thd" else None
+    rest = (cu_seqlens, cu_seqlens, row.seq_q, row.seq_kv, row.dropout, row.causal, False)
+    window = {"window_size_left": row.window, "window_size_right": 0} if row.window >= 0 else {}
+    kernel = torch.ops.aten._flash_attention_forward
+    return Entry(lambda q, k, v: kernel(q, k, v, *rest, **window)[0])
+
+
+def fa4(case: Case) -> Entry:
+    row = case.workload
+    extras = {"padding", "softcap", "sink", "unequal head sizes"}
+    _require(case, _FLASH_FEATURES | extras, gpu=True)
+    try:
+        cute = importlib.import_module("flash_attn.cute")
+    except ImportError as error:
+        raise UnsupportedError(f"needs the package flash-attn-4 ({error})") from None
+    options: dict[str, Any] = {
+        "causal": row.causal,
+        "window_size": (row.window, 0) if row.window >= 0 else (None, None),
+        "learnable_sink": case.trainable.get("sink"),
+        "softcap": row.softcap,
+        "deterministic": row.deterministic,
+    }
+    if row.format == "thd":
+        options["cu_seqlens_q"] = options["cu_seqlens_k"] = case.cu_seqlens
+        options["max_seqlen_q"] = options["max_seqlen_k"] = max(row.lengths)
+    elif row.lengths:
+        options["seqused_q"] = options["seqused_k"] = case.cu_seqlens.diff()
+    kernel = cute.flash_attn_varlen_func if row.lengths else cute.flash_attn_func
+    return Entry(lambda q, k, v: kernel(q, k, v, **options)[0], trainable=case.trainable)
+
+
+def plain(case: Case) -> Entry:
+    """Two matrix products and a softmax, in the inputs' precision."""
+    row = case.workload
+    _require(case, {"top-left diagonal", "bottom-right diagonal", "window", "mask"})
+    hidden = ~_visible(case)
+
+    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        if row.heads != row.kv_heads:
+            k, v = (x.repeat_interleave(row.heads // row.kv_heads, 1) for x in (k, v))
+        return ((q * case.scale) @ k.mT).masked_fill_(hidden, -math.inf).softmax(-1) @ v
+
+    return Entry(attend, _HEADS_FIRST)
+
+
+def flex(case: Case) -> Entry:
+    """Compiled FlexAttention, with its block mask made beforehand."""
+    from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+
+    row = case.workload
+    _require(case, row.features - {"dropout", "pages"})
+    packed = row.format == "thd"
+    block_mask = None
+    if row.mask_type != "no_mask":
+        batch = row.batch if "padding" in row.features else None
+        sizes = case.q.size(-3), case.k.size(-3)
+        block_mask = create_block_mask(_flex_mask(case), batch, None, *sizes, device=case.device)
+    options: dict[str, Any] = {
+        "score_mod": _flex_score(case),
+        "block_mask": block_mask,
+        "enable_gqa": row.heads != row.kv_heads,
+    }
+
+    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        if packed:
+            q, k, v = q[None], k[None], v[None]
+        if row.sink:
+            out, lse = flex_attention(q, k, v, **options, return_lse=True)
+            kept = torch.sigmoid(lse - case.trainable["sink"][:, None])
+            out = (out * kept[..., None]).to(q.dtype)
+        else:
+            out = flex_attention(q, k, v, **options)  # type: ignore[assignment]
+        return out[0] if packed else out
+
+    torch.compiler.reset()  # or the rows before this one would use up the limit on recompiling
+    compiled = torch.compile(attend, dynamic=False, fullgraph=True)
+    return Entry(compiled, (0, 1) if packed else _HEADS_FIRST, case.trainable)
+
+
+def _flex_mask(case: Case) -> Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]:
+    lengths = case.cu_seqlens.diff()
+    if case.workload.format == "thd":
+        owner = torch.repeat_interleave(lengths)
+        return lambda _, __, query, key: case.visible(query, key) & (owner[query] == owner[key])
+    if case.workload.lengths:
+        return lambda batch, _, query, key: (
+            case.visible(query, key) & (query < lengths[batch]) & (key < lengths[batch])
+        )
+    return lambda _, __, query, key: case.visible(query, key)
+
+
+def _flex_score(case: Case) -> Callable[..., Tensor]:
+    row, bias = case.workload, case.trainable.get("bias")
+    factor = case.scale if row.bias_type == "pre_scale_bias" else 1.0
+
+    def change(score: Tensor, batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        if row.softcap:
+            score = row.softcap * torch.tanh(score / row.softcap)
+        if bias is not None:
+            score = score + factor * bias[batch * 0, head, query, key]
+        if row.bias_type == "alibi":
+            score = score + case.alibi(head, query, key)
+        return score
+
+    return change

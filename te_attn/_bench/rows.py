@@ -1,0 +1,169 @@
+"""The benchmark's rows."""
+
+from __future__ import annotations
+
+import fnmatch
+import itertools
+import math
+import random
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from te_attn._arguments.options import MASK_TYPES
+from te_attn._bench.workload import Workload
+
+_PACKED_TOKENS = 32768
+_MASKS = {"full": "no_mask", "causal": "causal"}
+
+
+def _row(
+    group: str, name: str, batch: int, seq: int, heads: tuple[int, int], head: int, **features: Any
+) -> Workload:
+    sizes: dict[str, Any] = {"seq_q": seq, "seq_kv": seq, "head_qk": head, "head_v": head}
+    return Workload(
+        name=name, group=group, batch=batch, heads=heads[0], kv_heads=heads[1], **sizes | features
+    )
+
+
+def _packed(group: str, name: str, draw: Callable[[random.Random], float]) -> Workload:
+    rng = random.Random(0)
+    lengths: list[int] = []
+    while room := _PACKED_TOKENS - sum(lengths):
+        lengths.append(min(int(draw(rng)), room))
+    packing = {"format": "thd", "mask_type": "padding_causal", "lengths": tuple(lengths)}
+    return _row(group, name, len(lengths), max(lengths), (32, 8), 128, **packing)
+
+
+def _dense() -> Iterator[Workload]:
+    """16384 tokens and a hidden size of 2048, as in the FlashAttention papers."""
+    for head, mask, seq in itertools.product((64, 128, 256), _MASKS, (1024, 4096, 16384)):
+        name, heads = f"d{head}-s{seq // 1024}k-{mask}", 2048 // head
+        yield _row("dense", name, 16384 // seq, seq, (heads, heads), head, mask_type=_MASKS[mask])
+
+
+def _short() -> Iterator[Workload]:
+    """Too little work to fill a large GPU for long."""
+    for head, mask, (batch, seq) in itertools.product(
+        (64, 128, 256), _MASKS, ((32, 256), (1, 1024))
+    ):
+        name = f"short-d{head}-{batch}x{seq}-{mask}"
+        yield _row("short", name, batch, seq, (16, 16), head, mask_type=_MASKS[mask])
+
+
+def _regular() -> Iterator[Workload]:
+    row = partial(_row, "regular")
+    yield row("gpt3-5b", 4, 2048, (32, 32), 128)
+    yield row("llama3-8b", 2, 8192, (32, 8), 128)
+    yield row("llama3-deterministic", 2, 8192, (32, 8), 128, deterministic=True)
+    yield row("mistral-window", 1, 16384, (32, 8), 128, window=4095)
+    yield row("mla", 1, 8192, (32, 32), 192, head_v=128)
+    yield _packed(
+        "regular", "packed-docs", lambda rng: min(max(rng.lognormvariate(6.7, 1.1), 32), 8192)
+    )
+
+
+def _irregular() -> Iterator[Workload]:
+    row = partial(_row, "irregular")
+    lengths = tuple(random.Random(0).choices(range(64, 513), k=64))
+    yield _packed("irregular", "packed-short", lambda rng: rng.randint(16, 256))
+    yield row("bert-padded", 64, 512, (16, 16), 64, mask_type="padding", lengths=lengths)
+    yield row("gpt2-dropout", 16, 1024, (12, 12), 64, dropout=0.1)
+    yield row("gemma2-softcap", 2, 8192, (16, 8), 256, window=4095, softcap=50.0)
+    yield row("gpt-oss-sink", 2, 8192, (64, 8), 64, window=127, sink=True)
+    yield row("alibi", 4, 4096, (32, 32), 128, bias_type="alibi")
+    yield row("t5-bias", 8, 2048, (16, 16), 64, mask_type="no_mask", bias_type="post_scale_bias")
+    yield row("block-mask", 1, 16384, (16, 16), 128, mask_type="arbitrary")
+
+
+def _decode() -> Iterator[Workload]:
+    for batch, keys in ((32, 8192), (1, 65536)):
+        step = {"seq_q": 1, "mask_type": "no_mask", "modes": ("forward",)}
+        row = _row("decode", f"decode-b{batch}", batch, keys, (32, 8), 128, **step)
+        yield row
+        yield replace(row, name=f"{row.name}-paged", page_size=256)
+
+
+def _step() -> Iterator[Workload]:
+    yield _row("step", "gpt3-5b-step", 4, 2048, (32, 32), 128, layers=4, modes=("train",))
+
+
+def _host() -> Iterator[Workload]:
+    yield _row("host", "small-call", 1, 64, (2, 2), 64, host_time=True)
+
+
+def _cpu() -> Iterator[Workload]:
+    row = partial(_row, "cpu", heads=(12, 12), head=64, dtype="float32")
+    yield row("cpu-s512-causal", 8, 512)
+    yield row("cpu-s4k-causal", 1, 4096)
+    yield row("cpu-s4k-window", 1, 4096, window=255)
+
+
+def _random() -> Iterator[Workload]:
+    """Problems that the ranking was not made from, to see how well the selector chooses."""
+    rng = random.Random(2026)
+    biases = ("no_bias", "post_scale_bias", "no_bias", "alibi", "no_bias", "pre_scale_bias")
+    for index, mask, bias in zip(range(42), itertools.cycle(MASK_TYPES), itertools.cycle(biases)):
+        longest = 4096 if bias.endswith("scale_bias") else 32768  # the bias is quadratic
+        seq = 8 * round(math.exp(rng.uniform(math.log(64), math.log(longest))) / 8)
+        batch = max(1, rng.choice((2048, 8192, 32768)) // seq)
+        heads = rng.choice(((8, 8), (16, 16), (16, 4), (12, 12), (32, 8)))
+        head = rng.choice((32, 64, 80, 96, 128, 128, 256))
+        padded = "padding" in mask
+        packable = padded and not bias.endswith("scale_bias")
+        seq_q = max(8, seq // 32 * 8) if mask == "causal_bottom_right" else seq
+        yield _row(
+            "random",
+            f"random-{index:02}",
+            batch,
+            seq,
+            heads,
+            head,
+            seq_q=seq_q,
+            dtype=rng.choice(("bfloat16", "float16")),
+            format=rng.choice(("bshd", "sbhd", *("thd", "thd") * packable)),
+            packed_qkv=heads[0] == heads[1] and seq_q == seq and rng.random() < 0.5,
+            lengths=tuple(rng.randint(seq // 4, seq) for _ in range(batch * padded)),
+            mask_type=mask,
+            window=seq // 8 if "causal" in mask and rng.random() < 0.25 else -1,
+            bias_type=bias,
+            modes=(rng.choice(("forward", "train")),),
+        )
+
+
+_KERNELS = ("flash", "fused", "cudnn", "fa2")
+
+# Each group's rows, and who runs them unless the user says.
+GROUPS: dict[str, tuple[Callable[[], Iterator[Workload]], tuple[str, ...]]] = {
+    "dense": (_dense, _KERNELS),
+    "short": (_short, _KERNELS),
+    "regular": (_regular, _KERNELS),
+    "irregular": (_irregular, _KERNELS),
+    "decode": (_decode, _KERNELS),
+    "step": (_step, ("auto", "sdpa", "plain")),
+    "host": (_host, ("auto", "sdpa")),
+    "random": (_random, ("auto", "flash", "fused")),
+    "cpu": (_cpu, ("flash", "sdpa")),
+}
+
+
+def all_rows() -> list[Workload]:
+    return [row for rows, _ in GROUPS.values() for row in rows()]
+
+
+def find_rows(patterns: Sequence[str]) -> list[Workload]:
+    """The rows whose group or name matches one of the patterns, in the patterns' order."""
+    rows = all_rows()
+    found: list[Workload] = []
+    for pattern in patterns:
+        matches = [
+            row for row in rows if pattern == row.group or fnmatch.fnmatch(row.name, pattern)
+        ]
+        if not matches:
+            raise ValueError(
+                f"no row matches {pattern!r}; the groups are {', '.join(GROUPS)}, and --list "
+                "names the rows"
+            )
+        found += matches
+    return list(dict.fromkeys(found))

@@ -1,0 +1,73 @@
+"""`info`, `explain`, and the example that the README runs."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import te_attn
+from te_attn._cli import main
+
+PACKAGE_PARENT = Path(te_attn.__file__).parents[1]
+EXAMPLE = Path(__file__).parents[1] / "docs/examples/train_gpt.py"
+
+
+def python(*arguments, cwd):
+    environment = os.environ | {"PYTHONPATH": str(PACKAGE_PARENT)}
+    command = [sys.executable, *arguments]
+    result = subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+def explain(capsys, line):
+    status = main(["explain", "--json", *line.split()])
+    return status, json.loads(capsys.readouterr().out)
+
+
+def test_info_runs_as_a_module(tmp_path):
+    facts = json.loads(python("-m", "te_attn", "info", "--json", cwd=tmp_path))
+    assert facts["cpu"]["unfused"] == "available"
+    assert "unfused" in facts["build"]["parts"]
+
+
+def test_info_shows_our_variables_and_no_others(monkeypatch, capsys):
+    monkeypatch.setenv("NVTE_FUSED_ATTN", "0")
+    monkeypatch.setenv("UNRELATED", "private")
+    assert main(["info"]) == 0
+    output = capsys.readouterr().out
+    assert "NVTE_FUSED_ATTN" in output and "private" not in output
+
+
+@pytest.mark.parametrize("line", ["--arch sm75", "--arch 8.6 --dtype float32", "--dtype fp64"])
+def test_explain_falls_to_unfused_with_reasons(capsys, line):
+    status, answer = explain(capsys, line)
+    assert (status, answer["backend"]) == (0, "unfused")
+    assert all(reasons for name, reasons in answer["refusals"].items() if name != "unfused")
+
+
+def test_explain_reads_the_environment(monkeypatch, capsys):
+    monkeypatch.setenv("NVTE_UNFUSED_ATTN", "0")
+    status, answer = explain(capsys, "--arch sm75")
+    assert (status, answer["backend"]) == (1, None)
+    assert answer["refusals"]["unfused"] == ["NVTE_UNFUSED_ATTN=0"]
+
+
+@pytest.mark.parametrize("line", ["--arch gpu", "--dtype int8", "--seq-len 0", "--backend fast"])
+def test_explain_names_a_bad_value(capsys, line):
+    with pytest.raises(SystemExit, match="2"):
+        explain(capsys, line)
+    assert repr(line.split()[1]) in capsys.readouterr().err
+
+
+def test_the_example_learns_alike_on_every_backend(tmp_path):
+    options = "--steps 16 --context 64 --batch 4 --layers 1 --heads 1"
+    output = python(str(EXAMPLE), *options.split(), cwd=tmp_path)
+    rows = [line.split() for line in output.split("tokens/s\n")[1].splitlines()]
+    first, last = ([float(row[column]) for row in rows] for column in (1, -2))
+    assert len(rows) == output.count("can run") + 1
+    assert max(last) < min(first) - 0.5
+    assert max(last) - min(last) < 0.05
