@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from te_attn._backends.base import Backend
 from te_attn._backends.flash import FlashBackend
+from te_attn._backends.fused import FusedBackend
 from te_attn._backends.unfused import UnfusedBackend
 
 _BUILT_IN: list[Backend] = [
     FlashBackend(),
+    FusedBackend(),
     UnfusedBackend(),
 ]
 

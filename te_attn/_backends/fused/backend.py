@@ -1,0 +1,102 @@
+"""The forward and backward passes of the fused backend."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from te_attn import _extension
+from te_attn._backends.base import Backend, Gradients, Inputs, Outputs
+from te_attn._backends.fused.bias import add_bias, collect_bias_gradient
+from te_attn._backends.fused.call import Call
+from te_attn._backends.fused.geometry import has_bias_operand
+from te_attn._backends.fused.rules import RULES
+from te_attn._problem import Problem
+
+
+class FusedBackend(Backend):
+    """cuDNN's fused attention. A plain dense problem is one cuDNN call and nothing else."""
+
+    name = "fused"
+    rules = RULES
+
+    def forward(self, problem: Problem, inputs: Inputs, outputs: Outputs) -> None:
+        call = Call(problem, inputs, backward=False)
+        call.write("out", outputs.out)
+        if inputs.sink is not None:
+            call.tensors["sink"] = inputs.sink.clone(memory_format=torch.contiguous_format)
+        biased = has_bias_operand(problem)
+        peak: Tensor | None = None
+        total: Tensor | None = None
+        if biased or outputs.row_max is not None:
+            peak, total = call.statistic("row_max"), call.statistic("row_sum")
+        elif _guards_statistics(call):
+            peak = call.statistic("lse")
+        else:
+            call.tensors["lse"] = outputs.lse
+        call.prepare()
+        if biased:
+            add_bias(call)
+        call.run()
+        if peak is not None:
+            sink = call.tensors.get("sink")
+            call.guards.finish_forward(peak, total, call.q_states, sink, outputs, call.stream)
+
+    def backward(
+        self,
+        problem: Problem,
+        inputs: Inputs,
+        outputs: Outputs,
+        dout: Tensor,
+        dlse: Tensor | None,
+        gradients: Gradients,
+    ) -> None:
+        if dlse is not None:
+            raise ValueError("the fused backend cannot take a gradient of the log-sum-exp")
+        call = Call(problem, inputs, backward=True)
+        call.read("out", outputs.out)
+        # cuDNN takes lse alone. Every gradient is linear in a row of dout, so dividing that row by
+        # exp(residual) corrects the probabilities.
+        call.read("dout", dout, outputs.lse_residual)
+        for role in ("dq", "dk", "dv"):
+            call.write(role, getattr(gradients, role))
+        biased = has_bias_operand(problem)
+        guarded = biased or gradients.dsink is not None or _guards_statistics(call)
+        if guarded:
+            call.statistic("lse")
+        else:
+            call.tensors["lse"] = outputs.lse.contiguous()
+        call.prepare()
+        if guarded:
+            _prepare_statistics(call, outputs, gradients.dsink)
+        if biased:
+            add_bias(call, with_gradient=gradients.dbias is not None)
+        call.run()
+        if call.q_states is not None:
+            call.guards.clear_dead_rows(gradients.dq, call.q_states, call.stream)
+            call.guards.clear_dead_rows(gradients.dk, call.kv_states, call.stream)
+            call.guards.clear_dead_rows(gradients.dv, call.kv_states, call.stream)
+        if gradients.dbias is not None:
+            collect_bias_gradient(call, gradients.dbias)
+
+
+def _guards_statistics(call: Call) -> bool:
+    return call.geometry.ragged or call.q_states is not None
+
+
+def _prepare_statistics(call: Call, outputs: Outputs, dsink: Tensor | None) -> None:
+    """Fill the plan's lse, and `dsink`. The sink reaches the other gradients through lse alone."""
+    tensors = call.tensors
+    shares = None if dsink is None else call.empty(outputs.lse.shape, torch.float32)
+    call.guards.prepare_backward(
+        _extension.native(call.problem),
+        outputs._replace(out=tensors["out"]),
+        tensors["dout"],
+        call.q_states,
+        call.inputs.sink,
+        tensors["lse"],
+        shares,
+        call.stream,
+    )
+    if dsink is not None and shares is not None:
+        torch.sum(shares, (0, 2), out=dsink)

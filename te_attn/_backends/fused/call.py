@@ -1,0 +1,133 @@
+"""Gathers the tensors of one cuDNN call, with the guards that both passes share."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from te_attn import _extension
+from te_attn._backends.base import Inputs
+from te_attn._backends.fused import plans
+from te_attn._backends.fused.geometry import geometry_of, may_have_dead_rows
+from te_attn._problem import Problem
+
+ALIGNMENT = 16  # bytes
+
+
+class Call:
+    """One run of a forward or backward plan."""
+
+    def __init__(self, problem: Problem, inputs: Inputs, *, backward: bool) -> None:
+        self.problem, self.inputs = problem, inputs
+        self.device = inputs.q.device
+        self.geometry = geometry_of(problem, _extension.describe(self.device).arch, backward)
+        self.guards = _extension.part("fused")
+        self.stream = _extension.current_stream(inputs.q)
+        self.tensors: dict[str, Tensor] = {}
+        self.q_states: Tensor | None = None
+        self.kv_states: Tensor | None = None
+        if may_have_dead_rows(problem):
+            self.q_states = self.empty(inputs.q.shape[:2], torch.uint8)
+            self.kv_states = self.empty(inputs.k.shape[:2], torch.uint8)
+        self._to_clean: list[tuple[Tensor, Tensor, Tensor | None, Tensor | None]] = []
+        self._to_copy_back: list[tuple[Tensor, Tensor]] = []
+
+        for role, tensor in (("q", inputs.q), ("k", inputs.k), ("v", inputs.v)):
+            self.read(role, tensor)
+        if inputs.slopes is not None:
+            self.tensors["slopes"] = _aligned(inputs.slopes.contiguous())[:, :, None, None]
+        if inputs.seed is not None and problem.dropout:
+            # The second word is left out: cuDNN wants it aligned, and a multiple of 4.
+            self.tensors["seed"] = _aligned(inputs.seed)
+            self.tensors["counter"] = torch.zeros(1, dtype=torch.int64, device=self.device)
+
+    def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        return torch.empty(shape, dtype=dtype, device=self.device)
+
+    def read(self, role: str, tensor: Tensor, residual: Tensor | None = None) -> None:
+        """Give cuDNN an input [batch, rows, heads, d]: in place if it can be, or else a copy."""
+        if not self._is_addressable(tensor):
+            tensor = tensor.clone(memory_format=torch.contiguous_format)
+        shape = self._plan_shape(role, tensor)
+        # A dense plan multiplies padding by 0, which lets NaN through. The saved output is clean.
+        has_garbage = self.problem.padding != "none" and not self.geometry.ragged and role != "out"
+        if has_garbage or residual is not None or shape != tensor.shape:
+            states = self.kv_states if role in plans.KEY_ROLES else self.q_states
+            source, tensor = tensor, self.empty(shape, tensor.dtype)
+            self._to_clean.append((source, tensor, states, residual))
+        self.tensors[role] = tensor
+
+    def write(self, role: str, tensor: Tensor) -> None:
+        """Have cuDNN fill an output [batch, rows, heads, d]."""
+        shape = self._plan_shape(role, tensor)
+        if shape != tensor.shape or not self._is_addressable(tensor):
+            target, tensor = tensor, self.empty(shape, tensor.dtype)
+            self._to_copy_back.append((target, tensor))
+        self.tensors[role] = tensor
+
+    def statistic(self, role: str) -> Tensor:
+        """A new [batch, heads, rows], laid out as the plan wants."""
+        batch, rows, heads, _ = self.inputs.q.shape
+        if self.geometry.ragged:
+            tensor = self.empty((batch, rows, heads), torch.float32).transpose(1, 2)
+        else:
+            tensor = self.empty((batch, heads, rows), torch.float32)
+        self.tensors[role] = tensor
+        return tensor
+
+    def prepare(self) -> None:
+        """Once all tensors are given: find the rows' states, and fill the copies."""
+        if self.geometry.has_lengths:
+            q_side = self._side("q", plans.QUERY_ROLES + plans.STATISTIC_ROLES, self.q_states)
+            kv_side = self._side("kv", plans.KEY_ROLES, self.kv_states)
+            native = _extension.native(self.problem)
+            self.guards.locate_rows(native, self.inputs, q_side, kv_side, self.stream)
+        for copy in self._to_clean:
+            self.guards.copy_live_rows(_extension.native(self.problem), *copy, self.stream)
+
+    def run(self) -> None:
+        plans.run_plan(self.geometry, self.tensors, self.stream)
+        for target, result in self._to_copy_back:
+            target.copy_(result[:, : target.shape[1]])
+
+    def _side(self, name: str, roles: tuple[str, ...], states: Tensor | None) -> tuple[object, ...]:
+        """`Side` in csrc/fused/guards.h."""
+        geometry, tensors = self.geometry, self.tensors
+        lengths = tensors[f"lengths_{name}"] = self.empty((geometry.batch,), torch.int32)
+        max_length = geometry.seq_q if name == "q" else geometry.seq_kv
+        if not geometry.ragged:
+            return max_length, lengths, states, None, ()
+        present = [role for role in roles if role in tensors]
+        strides = [
+            geometry.heads if role in plans.STATISTIC_ROLES else plans.row_stride(tensors[role])
+            for role in present
+        ]
+        columns = geometry.batch // 2 * 2 + 2  # batch + 1, with every row aligned
+        offsets = self.empty((len(present), columns), torch.int64)
+        tensors.update(zip([f"{role}_offsets" for role in present], offsets.unbind(), strict=True))
+        return max_length, lengths, states, offsets, strides
+
+    def _plan_shape(self, role: str, tensor: Tensor) -> tuple[int, ...]:
+        if self.geometry.ragged or role not in plans.KEY_ROLES:
+            return tensor.shape
+        batch, _, heads, width = tensor.shape
+        return batch, self.geometry.seq_kv, heads, width
+
+    def _is_addressable(self, tensor: Tensor) -> bool:
+        """Whether cuDNN can use the tensor where it is."""
+        batch, rows, heads, width = tensor.shape
+        batch_step, row_step, head_step, step = tensor.stride()
+        if step != 1 or tensor.data_ptr() % ALIGNMENT:
+            return False
+        for size, stride in ((batch, batch_step), (rows, row_step), (heads, head_step)):
+            if size > 1 and (stride < width or stride * 2 % ALIGNMENT):
+                return False
+        if not self.geometry.ragged:
+            return True
+        token_step = plans.row_stride(tensor)
+        evenly_spaced = batch == 1 or batch_step == rows * token_step
+        return evenly_spaced and (heads == 1 or head_step < token_step)
+
+
+def _aligned(tensor: Tensor) -> Tensor:
+    return tensor.clone() if tensor.data_ptr() % ALIGNMENT else tensor

@@ -1,0 +1,178 @@
+"""What is particular to the fused backend: its rules, and its plans.
+
+Its results are checked with the other backends'.
+"""
+
+import dataclasses
+import gc
+import random
+
+import pytest
+import torch
+
+import te_attn
+from te_attn._backends.base import PlanError
+from te_attn._backends.fused import FusedBackend, plans
+from te_attn._backends.fused.geometry import geometry_of
+from te_attn._device import made_up_device
+from te_attn._problem import Problem
+
+SIZES = {"batch": 2, "heads": 8, "kv_heads": 8, "head_qk": 64, "head_v": 64}
+TRAINING = Problem(dtype="bfloat16", seq_q=256, seq_kv=256, needs_grad=True, **SIZES)
+PACKED = {"q_format": "thd", "kv_format": "thd", "padding": "cu_seqlens"}
+BIAS = {"bias_type": "post_scale_bias", "bias_dtype": "bfloat16", "needs_bias_grad": True}
+WIDE = {"head_qk": 256, "head_v": 256}
+
+
+def problem(**changes):
+    return dataclasses.replace(TRAINING, **changes)
+
+
+def refusals(arch, changes, **device_changes):
+    device = dataclasses.replace(made_up_device(arch), **device_changes)
+    return FusedBackend().refusals(problem(**changes), device)
+
+
+@pytest.mark.parametrize("arch", ["sm80", "sm86", "sm87", "sm89", "sm90", "sm100", "sm121"])
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {},
+        {"padding": "cu_seqlens", "window": (-1, 0)},
+        {"padding": "mask", "window": (-1, 0)},
+        {"kv_heads": 2, "window": (63, 0)},
+        {"bias_type": "alibi", "window": (-1, 0)},
+        {"dropout": 0.1},
+        {"needs_grad": False, **WIDE},
+        BIAS,
+    ],
+)
+def test_common_problems_are_accepted_from_sm80_up(arch, changes):
+    assert refusals(arch, changes) == []
+
+
+@pytest.mark.parametrize("changes", [PACKED, WIDE, {"head_qk": 192}, {"deterministic": True}])
+def test_hopper_accepts_more(changes):
+    assert refusals("sm90", changes) == []
+
+
+@pytest.mark.parametrize(
+    ("arch", "changes", "reason"),
+    [
+        ("cpu", {}, "needs a CUDA device"),
+        ("sm70", {}, "sm80 or later"),
+        ("sm75", PACKED, "sm80 or later"),
+        ("sm86", WIDE, "trains with head sizes up to 128"),
+        ("sm100", WIDE, "trains with head sizes up to 128"),
+        ("sm121", {"head_qk": 192, "head_v": 128}, "trains with head sizes up to 128"),
+        ("sm89", PACKED, "thd"),
+        ("sm120", {"deterministic": True}, "no deterministic backward"),
+        ("sm100", {"dropout": 0.1, **BIAS}, "both dropout and a bias"),
+        ("sm90", {"dtype": "float32"}, "not float32"),
+        ("sm90", {"head_v": 60}, "multiples of 8"),
+        ("sm90", {"scale": -1.0}, "positive softmax_scale"),
+        ("sm90", {"batch": 70000}, "at most 65535"),
+        ("sm90", {"returns_lse": True}, "log-sum-exp"),
+        ("sm90", {"has_offsets": True}, "shard"),
+        ("sm90", {"kv_format": "paged"}, "paged"),
+        ("sm90", {"seq_q": 1, "seq_kv": 1}, "one query and one key"),
+        ("sm90", {"has_sink": True, "returns_max_logit": True}, "sink in the max logit"),
+    ],
+)
+def test_each_refusal_gives_its_one_reason(arch, changes, reason):
+    (found,) = refusals(arch, changes)
+    assert reason in found
+
+
+@pytest.mark.parametrize(
+    ("version", "changes", "reason"),
+    [
+        (0, {}, "no cuDNN"),
+        (91001, {}, "needs cuDNN 9.10.2 or later, and torch has 9.10.1"),
+        (91400, {"window": (8, 0), "seq_kv": 2048}, "9.14.0"),
+    ],
+)
+def test_faulty_versions_of_cudnn_are_refused(version, changes, reason):
+    (found,) = refusals("sm90", changes, cudnn_version=version)
+    assert reason in found
+
+
+@pytest.mark.parametrize("arch", [80, 90])
+@pytest.mark.parametrize("kv_format", ["bshd", "sbhd"])
+def test_growing_keys_share_few_geometries(arch, kv_format):
+    decoding = {"seq_q": 1, "needs_grad": False, "kv_format": kv_format}
+    steps = [problem(seq_kv=length, **decoding) for length in range(1, 4097)]
+    assert len({geometry_of(step, arch, False) for step in steps}) <= 12
+
+
+def test_packed_batches_share_few_geometries():
+    generator, found = random.Random(0), set()
+    for _ in range(200):
+        lengths = [generator.randint(16, 1024) for _ in range(generator.randint(8, 32))]
+        sizes = {"batch": len(lengths), "seq_q": max(lengths), "seq_kv": max(lengths)}
+        packed = problem(tokens_q=sum(lengths), tokens_kv=sum(lengths), **sizes, **PACKED)
+        found.add(geometry_of(packed, 90, True))
+    assert len(found) <= 12
+
+
+def attend(q, k, v, backend="fused", **named):
+    named = {"qkv_format": "bshd", "attn_mask_type": "no_mask"} | named
+    return te_attn.attention(q, k, v, backend=backend, **named)
+
+
+def random_qkv(*shape):
+    return torch.randn(3, *shape, 4, 64, device="cuda", dtype=torch.bfloat16).unbind()
+
+
+def assert_matches_unfused(out, *qkv, **named):
+    wanted = attend(*(x.float() for x in qkv), "unfused", **named)
+    torch.testing.assert_close(out.float(), wanted, atol=2e-2, rtol=0)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("heads_first", [False, True])
+def test_growing_keys_build_few_plans(heads_first):
+    q, keys, values = random_qkv(2, 300)
+    before = plans.build_plan.cache_info().misses
+    for length in range(1, 301, 3):
+        k, v = keys[:, :length].contiguous(), values[:, :length].contiguous()
+        if heads_first:
+            k, v = (x.transpose(1, 2).contiguous().transpose(1, 2) for x in (k, v))
+        assert_matches_unfused(attend(q[:, :1], k, v), q[:, :1], k, v)
+    assert plans.build_plan.cache_info().misses - before <= 6
+
+
+@pytest.mark.gpu
+def test_a_plain_forward_runs_nothing_but_cudnn():
+    qkv = random_qkv(2, 256)
+    attend(*qkv)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        attend(*qkv)
+    on_gpu = [event.name for event in profile.events() if event.device_type.name == "CUDA"]
+    kernels = [name for name in on_gpu if not name.startswith("Memset")]
+    assert kernels
+    assert all("cudnn" in name for name in kernels), kernels
+
+
+@pytest.mark.gpu
+def test_a_cuda_graph_outlives_the_plan_cache():
+    qkv, graph = random_qkv(2, 256), torch.cuda.CUDAGraph()
+    alibi = {"attn_mask_type": "causal", "core_attention_bias_type": "alibi"}
+    attend(*qkv, **alibi)
+    with torch.cuda.graph(graph):
+        out = attend(*qkv, **alibi)
+    plans.build_plan.cache_clear()
+    gc.collect()
+    qkv[0].normal_()
+    graph.replay()
+    assert_matches_unfused(out, *qkv, **alibi)
+
+
+@pytest.mark.gpu
+def test_a_plan_that_cudnn_refuses_raises_plan_error_and_is_not_cached():
+    geometry = geometry_of(problem(head_qk=12, head_v=12, needs_grad=False), 90, False)
+    tensors = dict.fromkeys(("q", "k", "v", "out", "lse"), torch.empty(2, 256, 8, 12).cuda())
+    before = plans.build_plan.cache_info().currsize
+    with pytest.raises(PlanError, match="multiple of 8"):
+        plans.run_plan(geometry, tensors, 0)
+    assert plans.build_plan.cache_info().currsize == before
