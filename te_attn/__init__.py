@@ -2,12 +2,14 @@
 
 from te_attn._arguments.scores import prepare_mask
 from te_attn._functional import attention
+from te_attn._inference import InferenceParams
 from te_attn._module import DotProductAttention
 from te_attn._selection import NoBackendError, use_backend
 from te_attn._version import __version__
 
 __all__ = [
     "DotProductAttention",
+    "InferenceParams",
     "NoBackendError",
     "__version__",
     "attention",

@@ -14,6 +14,7 @@ from te_attn._arguments.qkv import Sizes, read_qkv
 from te_attn._arguments.scalars import choice, integer, warn
 from te_attn._backends.base import Inputs
 from te_attn._functional import Mask
+from te_attn._inference import InferenceParams, attend_cached, step_lengths
 from te_attn._ops import Result, attend_stored, draw_seed
 from te_attn._options import Options
 from te_attn._selection import Selection
@@ -173,7 +174,7 @@ class DotProductAttention(torch.nn.Module):
         core_attention_bias: Tensor | None = None,
         alibi_slopes: Tensor | None = None,
         fast_zero_fill: bool = True,
-        inference_params: Any = None,
+        inference_params: InferenceParams | None = None,
         pad_between_seqs: bool | None = None,
         fp8_output: bool = False,
         bf16_backward: bool = False,
@@ -215,13 +216,16 @@ class DotProductAttention(torch.nn.Module):
         self._check_heads(sizes)
         if attention_mask is not None:
             self._warn_once(unread_mask_warning(options.mask_type))
+        lengths = (cu_seqlens_q, cu_seqlens_kv, cu_seqlens_q_padded, cu_seqlens_kv_padded)
+        if inference_params is not None:
+            lengths = step_lengths(inference_params, lengths, sizes, options)
         stored, options = read_inputs(
             (q, k, v),
             sizes,
             options,
             attention_mask=attention_mask,
             is_self=self.attention_type == "self",
-            lengths=(cu_seqlens_q, cu_seqlens_kv, cu_seqlens_q_padded, cu_seqlens_kv_padded),
+            lengths=lengths,
             max_seqlens=(max_seqlen_q, max_seqlen_kv),
             bias=core_attention_bias,
             slopes=alibi_slopes,
@@ -241,7 +245,9 @@ class DotProductAttention(torch.nn.Module):
 
     def _attend(self, stored: Inputs, options: Options, inference_params: Any) -> Result:
         if inference_params is not None:
-            raise NotImplementedError("inference_params is set; te_attn has no KV cache yet")
+            if self.cp_group is not None:
+                raise ValueError("inference_params is set; expected no cp_group")
+            return attend_cached(inference_params, self.layer_number, stored, options, self._record)
         if self.cp_group is not None:
             raise NotImplementedError("cp_group is set; te_attn has no context parallelism yet")
         return attend_stored(stored, options, self._record)
