@@ -43,7 +43,7 @@ def describe(device: torch.device) -> Device:
         return Device(kind="cpu", name="CPU", built=built & parts_for(0))
     if device.type != "cuda" or torch.version.hip:
         raise ValueError(f"te_attn runs on NVIDIA GPUs and on the CPU, not on {device}")
-    gpu = torch.cuda.get_device_properties(device)
+    gpu: Any = torch.cuda.get_device_properties(device)
     arch = 10 * gpu.major + gpu.minor
     return Device(
         kind="cuda",

@@ -50,6 +50,7 @@ class Problem:
 
     needs_grad: bool = False
     needs_bias_grad: bool = False
+    higher_order: bool = False  # torch.func, forward mode, or a second derivative
     returns_lse: bool = False  # so the backward may receive a gradient for it
     returns_max_logit: bool = False
     deterministic: bool = False

@@ -113,15 +113,13 @@ _read_cached = lru_cache(maxsize=256, typed=True)(_read)
 
 def read_options(*arguments: object) -> Options:
     """Takes the arguments of `_read`, in order."""
-    if torch.compiler.is_compiling():
-        options, warning = _read(*arguments)
-    else:
-        try:
-            options, warning = _read_cached(*arguments)
-        except TypeError:  # a list cannot be a key; a wrong type fails again
-            options = None
-        if options is None:
-            options, warning = _read(*arguments)
+    read = None
+    if not torch.compiler.is_compiling():
+        try:  # noqa: SIM105 - contextlib.suppress costs a microsecond
+            read = _read_cached(*arguments)
+        except TypeError:  # a list cannot be a key; a wrong type fails again below
+            pass
+    options, warning = read or _read(*arguments)
     if warning:
         warn(warning)
     return options

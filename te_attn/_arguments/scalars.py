@@ -35,7 +35,7 @@ def real(name: str, value: Any, low: float, high: float, expected: str) -> float
     """A number in [low, high)."""
     if not isinstance(value, (float, int, numbers.Real)):
         raise TypeError(f"{name} is {value!r}; expected {expected}")
-    if not low <= value < high:
+    if not low <= float(value) < high:
         raise ValueError(f"{name} is {value}; expected {expected}")
     return float(value)
 

@@ -119,8 +119,8 @@ def _longest(tokens: int, promised: int | None) -> int:
 
 def _packing(q: Tensor, k: Tensor, v: Tensor) -> str:
     """How the tensors interleave in memory, as TE's layout names end: "3hd", "h2d" and so on."""
-    step = v.storage_offset() - k.storage_offset()
-    if step <= 0 or k.stride() != v.stride():
+    step = int(v.storage_offset() - k.storage_offset())
+    if step <= 0 or k.stride() != v.stride() or torch._C._are_functorch_transforms_active():
         return ""
     step_in_bytes = step * k.element_size()
     if v.data_ptr() - k.data_ptr() != step_in_bytes:

@@ -8,9 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-import te_attn._ops.library  # noqa: F401 - defines torch.ops.te_attn
 from te_attn._backends.base import Inputs
-from te_attn._ops import eager, layout
+from te_attn._ops import eager, higher_order, layout
 from te_attn._ops.supplies import draw_seed
 from te_attn._options import Options
 from te_attn._selection.record import Record
@@ -26,6 +25,14 @@ class Result(NamedTuple):
 
 def attend_stored(stored: Inputs, options: Options, record: Record | None = None) -> Result:
     """Attention over tensors as the caller holds them. The output has its heads merged."""
+    if higher_order.is_transformed(stored):
+        out, lse, row_max = higher_order.attend_transformed(stored, options, record)
+    else:
+        out, lse, row_max = _run_op(stored, options, record)
+    return Result(out, lse, max_logit(row_max, out.dtype) if options.return_max_logit else None)
+
+
+def _run_op(stored: Inputs, options: Options, record: Record | None) -> tuple[Tensor, Tensor, Any]:
     if options.dropout and stored.seed is None:
         stored = stored._replace(seed=draw_seed(stored.q.device))
     tensors = layout.flatten(stored)
@@ -36,11 +43,10 @@ def attend_stored(stored: Inputs, options: Options, record: Record | None = None
         out, lse, _, row_max, _ = torch.ops.te_attn.attention(
             *tensors, *options, needs_grad, needs_bias_grad, key
         )
-    elif needs_grad:
-        out, lse, row_max = eager.Attention.apply((stored, options, record), *tensors[:5])
-    else:
-        out, lse, row_max = eager.infer(stored, options, record)
-    return Result(out, lse, max_logit(row_max, out.dtype) if options.return_max_logit else None)
+        return out, lse, row_max
+    if needs_grad:
+        return eager.Attention.apply((stored, options, record), *tensors[:5])
+    return eager.infer(stored, options, record)
 
 
 def max_logit(row_max: Tensor, dtype: torch.dtype) -> Tensor:

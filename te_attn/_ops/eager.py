@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from te_attn._backends.base import Inputs, Outputs
-from te_attn._ops import layout
+from te_attn._ops import layout, library
 from te_attn._ops.execute import run_backward, run_forward
 from te_attn._options import Options
 from te_attn._selection.record import Record
@@ -47,9 +47,17 @@ class Attention(torch.autograd.Function):
         return merged, outputs.lse, outputs.row_max
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None, _: None) -> Any:
         merged, lse, residual, *tensors = ctx.saved_tensors
+        if (
+            torch.is_grad_enabled()
+            or torch._C._len_torch_dispatch_stack()
+            or not _plain(dout, dlse)
+        ):
+            residual = lse.new_empty(0) if residual is None else residual
+            results = (merged, lse, residual, library.as_choice(ctx.selection.backend))
+            needed = ctx.needs_input_grad[1:]
+            return None, *library.call_backward(tensors, ctx.options, needed, results, dout, dlse)
         stored, options, problem = layout.unflatten(tensors), ctx.options, ctx.selection.problem
         inputs = layout.canonical(stored, options)
         dout = torch.zeros_like(merged) if dout is None else dout
@@ -60,3 +68,11 @@ class Attention(torch.autograd.Function):
             ctx.selection.backend, problem, inputs, options, outputs, dout, dlse, gradients
         )
         return None, *whole
+
+
+def _plain(*gradients: Tensor | None) -> bool:
+    """Whether kernels can read these, which they cannot of a subclass or a batch under vmap."""
+    return all(
+        gradient is None or (type(gradient) is Tensor and torch._C._has_storage(gradient))
+        for gradient in gradients
+    )

@@ -17,6 +17,7 @@ from te_attn._ops.value_check import check_values
 from te_attn._options import Options
 from te_attn._problem import Problem
 from te_attn._selection import Selection, Settings, choose, choose_again, current_settings, select
+from te_attn._selection.settings import in_backward
 
 
 def run_forward(
@@ -32,7 +33,7 @@ def run_forward(
     problem = describe_problem(inputs, options, needs_grad, needs_bias_grad, settings)
     if settings.check_values:
         check_values(problem, inputs)
-    if options.dropout and replay.is_rerun():
+    if options.dropout and in_backward():
         settings = settings._replace(forced=replay.recall(inputs, options) or settings.forced)
     inputs = with_slopes(inputs, options)
     selection = choose(problem, device, settings)

@@ -18,6 +18,7 @@ from te_attn._backends.base import Inputs, Outputs
 from te_attn._ops import layout
 from te_attn._ops.describe import describe_problem
 from te_attn._ops.execute import backward_backend, run_backward, run_forward
+from te_attn._ops.higher_order import differentiate_backward
 from te_attn._options import Options
 from te_attn._selection.record import find_record
 
@@ -66,8 +67,14 @@ def _or_empty(tensors: Sequence[Tensor | None], like: Tensor) -> tuple[Tensor, .
     return tuple(like.new_empty(0) if tensor is None else tensor for tensor in tensors)
 
 
-def _code(backend: str) -> int:
-    return zlib.crc32(backend.encode())
+def as_choice(backend: str) -> Tensor:
+    """A backend's name as a tensor, which a graph can save for its backward."""
+    return torch.full((1,), zlib.crc32(backend.encode()), device="cpu")
+
+
+def _chosen(choice: Tensor) -> str:
+    code = int(choice)
+    return next(name for name in BACKENDS if zlib.crc32(name.encode()) == code)
 
 
 def _forward(*arguments: Any) -> tuple[Tensor, ...]:
@@ -78,8 +85,7 @@ def _forward(*arguments: Any) -> tuple[Tensor, ...]:
     selection = run_forward(inputs, options, outputs, needs_grad, needs_bias_grad)
     if record := find_record(key):
         record.latest = selection
-    choice = torch.full((1,), _code(selection.backend), device="cpu")
-    return merged, *_or_empty(outputs[1:], outputs.lse), choice
+    return merged, *_or_empty(outputs[1:], outputs.lse), as_choice(selection.backend)
 
 
 def _fake_forward(*arguments: Any) -> tuple[Tensor, ...]:
@@ -98,8 +104,7 @@ def _backward(*arguments: Any) -> tuple[Tensor, ...]:
     out, dout = (layout.split_heads(tensor, inputs, options.q_format) for tensor in (merged, dout))
     outputs = Outputs(out, lse, None if inputs.bias is None else residual)
     problem = describe_problem(inputs, options, True, needs_bias_grad)
-    chosen = {_code(name): name for name in BACKENDS}[int(choice)]
-    backend = backward_backend(chosen, problem, out.device)
+    backend = backward_backend(_chosen(choice), problem, out.device)
     whole, gradients = layout.allocate_gradients(stored, options, needs_bias_grad)
     run_backward(backend, problem, inputs, options, outputs, dout, dlse, gradients)
     return _or_empty(whole, lse)
@@ -121,14 +126,42 @@ def _save(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
 
 def _differentiate(ctx: Any, dout: Tensor | None, dlse: Tensor | None, *_: None) -> tuple[Any, ...]:
     merged, lse, residual, choice, *tensors = ctx.saved_tensors
-    dout = torch.zeros_like(merged) if dout is None else dout
-    dlse = dlse if ctx.options.return_lse else None
     needed = ctx.needs_input_grad
-    gradients = torch.ops.te_attn.attention_backward(
-        *tensors, *ctx.options, needed[3], merged, lse, residual, choice, dout, dlse
+    gradients = call_backward(
+        tensors, ctx.options, needed, (merged, lse, residual, choice), dout, dlse
     )
-    results: list[Any] = [gradients[index] if needed[index] else None for index in range(5)]
-    return *results, *[None] * (len(needed) - 5)
+    return *gradients, *[None] * (len(needed) - 5)
+
+
+def call_backward(
+    tensors: Sequence[Any],
+    options: Options,
+    needed: Sequence[bool],
+    results: Sequence[Tensor],
+    dout: Tensor | None,
+    dlse: Tensor | None,
+) -> list[Tensor | None]:
+    """The needed gradients of the first five tensors; `results` are the op's, but the row maxima."""
+    dout = torch.zeros_like(results[0]) if dout is None else dout
+    dlse = dlse if options.return_lse else None
+    gradients = torch.ops.te_attn.attention_backward(
+        *tensors, *options, needed[3], *results, dout, dlse
+    )
+    return [gradients[index] if needed[index] else None for index in range(5)]
+
+
+def _save_again(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
+    ctx.options = _read_call(inputs)[1]
+    ctx.save_for_backward(*inputs[-3:], *inputs[:_TENSOR_COUNT])
+
+
+def _differentiate_again(ctx: Any, *cotangents: Tensor) -> tuple[Any, ...]:
+    # The saved output and lse get nothing: their part is counted through q, k and v.
+    choice, dout, dlse, *tensors = ctx.saved_tensors
+    *gradients, ddout, ddlse = differentiate_backward(
+        layout.unflatten(tensors), ctx.options, _chosen(choice), dout, dlse, cotangents
+    )
+    return *gradients, *[None] * (len(ctx.needs_input_grad) - 7), ddout, ddlse
 
 
 _library.impl("attention", _forward, "CompositeExplicitAutograd")
@@ -137,4 +170,7 @@ torch.library.register_fake("te_attn::attention", _fake_forward, lib=_library)
 torch.library.register_fake("te_attn::attention_backward", _fake_backward, lib=_library)
 torch.library.register_autograd(
     "te_attn::attention", _differentiate, setup_context=_save, lib=_library
+)
+torch.library.register_autograd(
+    "te_attn::attention_backward", _differentiate_again, setup_context=_save_again, lib=_library
 )

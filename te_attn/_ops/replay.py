@@ -1,7 +1,7 @@
 """Keeps a checkpoint's rerun on the backend of its first run, where there is dropout.
 
 Backends agree on everything but which scores they drop. A rerun may well choose otherwise:
-`use_backend` may have ended since, and autograd's threads do not see it in any case.
+`use_backend` may have ended since, or the environment changed.
 """
 
 from __future__ import annotations
@@ -18,11 +18,6 @@ MAX_REMEMBERED = 16384
 
 _lock = threading.Lock()
 _backends: dict[Hashable, str] = {}
-
-
-def is_rerun() -> bool:
-    """Whether this forward is running inside a backward pass."""
-    return torch._C._current_graph_task_id() != -1
 
 
 def _keys(inputs: Inputs, options: Options) -> tuple[Hashable, Hashable]:

@@ -23,18 +23,19 @@ def default_slopes(heads: int) -> list[float]:
     return regular + [2 ** (-4 * (2 * head + 1) / power) for head in range(heads - power)]
 
 
-def with_slopes(inputs: Inputs, options: Options) -> Inputs:
+def with_slopes(inputs: Inputs, options: Options, cached: bool = True) -> Inputs:
     """Canonical inputs, with the default slopes if ALiBi is asked for and none are given."""
     if options.bias_type != "alibi" or inputs.slopes is not None:
         return inputs
     heads = inputs.q.shape[2]
     first = options.head_offset if options.total_heads else 0
-    slopes = _slopes_on(inputs.q.device, options.total_heads or heads, first, heads)
-    return inputs._replace(slopes=slopes)
+    make = _cached_slopes if cached else _slopes
+    return inputs._replace(slopes=make(inputs.q.device, options.total_heads or heads, first, heads))
 
 
-@cache  # never evicted, because a captured CUDA graph may point to one
-def _slopes_on(device: torch.device, total_heads: int, first: int, heads: int) -> Tensor:
+def _slopes(device: torch.device, total_heads: int, first: int, heads: int) -> Tensor:
     slopes = default_slopes(total_heads)[first : first + heads]
-    with torch.inference_mode(False):
-        return torch.tensor([slopes], dtype=torch.float32, device=device)
+    return torch.tensor([slopes], dtype=torch.float32, device=device)
+
+
+_cached_slopes = cache(_slopes)  # never evicted, because a captured CUDA graph may point to one

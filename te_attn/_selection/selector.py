@@ -53,6 +53,8 @@ def _refusals(name: str, problem: Problem, device: Device, settings: Settings) -
     reasons = [reason for failed, reason in settings.failures if failed == name]
     if name in settings.disabled and name != settings.forced:
         reasons.append(f"{SWITCHES[name]}=0")
+    if problem.higher_order and name != "unfused":
+        reasons.append("torch.func, forward mode and second derivatives need the unfused backend")
     return reasons + BACKENDS[name].refusals(problem, device)
 
 

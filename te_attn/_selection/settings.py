@@ -9,6 +9,8 @@ from contextvars import ContextVar
 from functools import lru_cache
 from typing import NamedTuple
 
+import torch
+
 from te_attn._backends import BACKENDS
 
 SWITCHES = {"flash": "NVTE_FLASH_ATTN", "fused": "NVTE_FUSED_ATTN", "unfused": "NVTE_UNFUSED_ATTN"}
@@ -41,7 +43,20 @@ def current_settings(backend: str | None = None) -> Settings:
     # os.environ.get costs a microsecond a variable; the dictionary behind it, almost nothing.
     raw = getattr(os.environ, "_data", None)
     values = map(os.environ.get, _DEFAULTS) if raw is None else map(raw.get, _RAW_NAMES)
-    return _parse(_override.get() or backend, *values)
+    return _parse(_current_override() or backend, *values)
+
+
+def in_backward() -> bool:
+    """Whether a backward pass is running, so that a forward is a checkpoint's rerun."""
+    return torch._C._current_graph_task_id() != -1
+
+
+def _current_override() -> str | None:
+    name = _override.get()
+    if name is None and in_backward() and torch._C._is_key_in_tls("context"):
+        # On autograd's own threads, this is the context in which backward() was called.
+        return torch._C._get_obj_in_tls("context").get(_override)
+    return name
 
 
 @lru_cache(maxsize=64)

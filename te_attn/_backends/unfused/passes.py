@@ -25,7 +25,7 @@ class Pass:
         q = inputs.q
         self.real = outputs.lse.dtype
         self.operand = q.dtype if q.is_cuda and _WIDE_PRODUCTS else self.real
-        self.stream = _extension.current_stream(q) if q.is_cuda else None
+        self.stream = _stream(q)
         self.spans = measure_spans(problem, inputs)
         self.tiling = Tiling(problem, inputs, self.spans)
 
@@ -147,9 +147,38 @@ def measure_spans(problem: Problem, inputs: Inputs) -> Tensor:
     """int32 [batch, 2, 4]: the start, first row, end and position of each sequence's two sides."""
     spans = inputs.q.new_zeros((problem.batch, 2, 4), dtype=torch.int32)
     if problem.batch:
-        stream = _extension.current_stream(spans) if spans.is_cuda else None
-        _extension.part("unfused").measure(_extension.native(problem), inputs, spans, stream)
+        _extension.part("unfused").measure(
+            _extension.native(problem), inputs, spans, _stream(spans)
+        )
     return spans
+
+
+@torch.no_grad()
+def dropout_factors(problem: Problem, inputs: Inputs) -> Tensor:
+    """What dropout multiplies each probability by: [batch, heads, seq_q, seq_kv]."""
+    shape = (problem.batch, problem.heads, problem.seq_q, problem.seq_kv)
+    dtype = torch.promote_types(inputs.q.dtype, torch.float32)
+    scores, probs = (inputs.q.new_zeros(shape, dtype=dtype) for _ in range(2))
+    if not problem.is_empty:
+        # With equal scores, a visible probability is 0 only where it is dropped.
+        plain = inputs._replace(bias=None, slopes=None, sink=None)
+        lse = scores.new_empty((len(inputs.q), problem.heads, inputs.q.shape[1]))
+        spans = measure_spans(problem, inputs)
+        _extension.part("unfused").Step(
+            _extension.native(problem),
+            plain,
+            Outputs(probs, lse),
+            spans,
+            None,
+            (0, 0, 0),
+            scores,
+            probs,
+        ).run(_stream(scores), torch.get_num_threads())
+    return probs.sign() / (1 - problem.dropout)
+
+
+def _stream(tensor: Tensor) -> int | None:
+    return _extension.current_stream(tensor) if tensor.is_cuda else None
 
 
 def _add_to_bias(dbias: Tensor, block: Tensor, group: Group, rows: range, keys: range) -> None:
