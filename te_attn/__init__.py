@@ -1,5 +1,6 @@
 """Attention for PyTorch with Transformer Engine's interface, on a backend chosen for each call."""
 
+from te_attn import backends
 from te_attn._arguments.scores import prepare_mask
 from te_attn._functional import attention
 from te_attn._inference import InferenceParams
@@ -13,6 +14,7 @@ __all__ = [
     "NoBackendError",
     "__version__",
     "attention",
+    "backends",
     "prepare_mask",
     "use_backend",
 ]

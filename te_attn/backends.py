@@ -1,0 +1,51 @@
+"""What it takes to add a backend of your own. docs/backends.md has an example."""
+
+from __future__ import annotations
+
+from te_attn._backends import BACKENDS
+from te_attn._backends.base import Backend, Gradients, Inputs, Outputs, PlanError, Rows
+from te_attn._device import Device
+from te_attn._ops.execute import backward_backend
+from te_attn._problem import Problem
+from te_attn._selection import choose
+from te_attn._selection.settings import SWITCHES
+
+__all__ = [
+    "Backend",
+    "Device",
+    "Gradients",
+    "Inputs",
+    "Outputs",
+    "PlanError",
+    "Problem",
+    "Rows",
+    "register",
+    "unregister",
+]
+
+
+def register(backend: Backend) -> None:
+    """Add a backend. It runs every call that it accepts, ahead of those added before it."""
+    if not isinstance(backend, Backend):
+        raise TypeError(f"backend is {backend!r}; expected an instance of a subclass of Backend")
+    name = getattr(backend, "name", None)
+    if not isinstance(name, str) or not name.isidentifier() or name != name.lower():
+        raise ValueError(f"backend.name is {name!r}; expected a lower-case identifier")
+    if name in BACKENDS or name in SWITCHES or name == "auto":
+        raise ValueError(f"backend.name is {name!r}, which is taken; expected a new name")
+    BACKENDS[name] = backend
+    _forget_choices()
+
+
+def unregister(name: str) -> None:
+    """Remove a backend that `register` added."""
+    if name not in BACKENDS or name in SWITCHES:
+        added = [known for known in BACKENDS if known not in SWITCHES]
+        raise ValueError(f"name is {name!r}; expected one of the registered backends, {added}")
+    del BACKENDS[name]
+    _forget_choices()
+
+
+def _forget_choices() -> None:
+    choose.cache_clear()
+    backward_backend.cache_clear()
