@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import tempfile
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -78,6 +79,17 @@ def _flash_sm80(case: Case) -> Entry:
     return ours("flash", case)._replace(context=partial(environment, TE_ATTN_FLASH_FAMILY="sm80"))
 
 
+def _tuned(case: Case) -> Entry:
+    """Autotuned, with a cache that lasts as long as this process."""
+    variables = {"TE_ATTN_AUTOTUNE": "1", "TE_ATTN_CACHE_DIR": _scratch_cache().name}
+    return ours(None, case)._replace(context=partial(environment, **variables))
+
+
+@cache
+def _scratch_cache() -> tempfile.TemporaryDirectory[str]:
+    return tempfile.TemporaryDirectory(prefix="te_attn-")
+
+
 def _cudnn(case: Case) -> Entry:
     """Through torch. For what SDPA cannot express, our fused backend drives the same library."""
     if case.workload.features <= peers.CUDNN_FEATURES:
@@ -87,6 +99,7 @@ def _cudnn(case: Case) -> Entry:
 
 OURS: dict[str, Callable[[Case], Entry]] = {
     "auto": partial(ours, None),
+    "tuned": _tuned,
     "flash": partial(ours, "flash"),
     "flash-sm80": _flash_sm80,
     "fused": partial(ours, "fused"),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import statistics
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from te_attn._bench.contestants import CONTESTANTS, OURS, PEERS
 from te_attn._bench.results import Measurement, Results
@@ -67,9 +67,13 @@ def render(results: Results, unit: str | None = None, markdown: bool = False) ->
     return "\n\n".join(blocks)
 
 
-def format_table(lines: Sequence[Sequence[str]], markdown: bool = False) -> str:
+def format_table(
+    lines: Sequence[Sequence[str]],
+    markdown: bool = False,
+    align: Callable[[str, int], str] = str.rjust,
+) -> str:
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    padded = [[line[0].ljust(widths[0]), *map(str.rjust, line[1:], widths[1:])] for line in lines]
+    padded = [[line[0].ljust(widths[0]), *map(align, line[1:], widths[1:])] for line in lines]
     if not markdown:
         return "\n".join("   ".join(line).rstrip() for line in padded)
     padded.insert(1, ["-" * widths[0], *("-" * max(width - 1, 1) + ":" for width in widths[1:])])
@@ -122,9 +126,6 @@ def _ratios(group: Group) -> Iterator[list[str]]:
     if len(group.peers) > 1:
         rivals["best peer"] = group.peers
     pairs = list(itertools.product(group.ours, rivals))
-    if "auto" in group.ours:
-        rivals["fastest backend"] = [name for name in group.ours if name in _BACKENDS]
-        pairs.append(("auto", "fastest backend"))
     for name, rival in pairs:
         speedups = [
             [
@@ -136,6 +137,19 @@ def _ratios(group: Group) -> Iterator[list[str]]:
         ]
         if any(speedups):
             yield [f"{name} vs {rival}", *map(_summary, speedups)]
+    for name in group.ours:
+        scores = [list(_choice_scores(group, mode, name)) for mode in group.modes]
+        if any(scores):
+            yield [f"{name}'s choice vs fastest backend", *map(_summary, scores)]
+
+
+def _choice_scores(group: Group, mode: str, selector: str) -> Iterator[float]:
+    """A selector's note names its choice, so it is judged by that backend's own time."""
+    for row in group.rows:
+        cell = group.cells.get((row, mode, selector))
+        if cell and cell.note in _BACKENDS:
+            score = group.speedup(row, mode, cell.note, _BACKENDS)
+            yield from [score] if score else []
 
 
 def _summary(ratios: list[float]) -> str:

@@ -143,7 +143,7 @@ GROUPS: dict[str, tuple[Callable[[], Iterator[Workload]], tuple[str, ...]]] = {
     "decode": (_decode, _KERNELS),
     "step": (_step, ("auto", "sdpa", "plain")),
     "host": (_host, ("auto", "sdpa")),
-    "random": (_random, ("auto", "flash", "fused")),
+    "random": (_random, ("auto", "tuned", "flash", "fused")),
     "cpu": (_cpu, ("flash", "sdpa")),
 }
 

@@ -6,10 +6,10 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from te_attn._cli import bench, explain, info
+from te_attn._cli import bench, explain, info, tune
 from te_attn._version import __version__
 
-_COMMANDS = {"info": info, "explain": explain, "bench": bench}
+_COMMANDS = {"info": info, "explain": explain, "bench": bench, "tune": tune}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -103,12 +103,10 @@ def _load(arguments: argparse.Namespace) -> Results:
 
 
 def _measure(arguments: argparse.Namespace) -> Results:
-    device = torch.device(arguments.device or ("cuda" if torch.cuda.is_available() else "cpu"))
-    if device.type == "cuda" and not torch.cuda.is_available():
-        raise ValueError("--device is cuda, but torch sees no GPU")
+    device = shape.choose_device(arguments)
     if arguments.threads:
         torch.set_num_threads(arguments.threads)
-    rows = _choose_rows(arguments, on_gpu=device.type == "cuda")
+    rows = shape.choose_rows(arguments, device, ("dense", "regular", "irregular", "decode"))
     results = _start_results(arguments, device)
     if arguments.jobs > 1 and len(rows) > 1 and not arguments.resume:
         _compile_in_parallel(arguments, rows, device)
@@ -124,22 +122,6 @@ def _measure(arguments: argparse.Namespace) -> Results:
         if arguments.json:
             results.save(arguments.json)
     return results
-
-
-def _choose_rows(arguments: argparse.Namespace, on_gpu: bool) -> list[Workload]:
-    if not shape.is_given(arguments):
-        usual = ["dense", "regular", "irregular", "decode"] if on_gpu else ["cpu"]
-        rows = find_rows(arguments.rows or usual)
-        large = [row.name for row in rows if row.group not in ("cpu", "host")]
-        if large and not on_gpu and not arguments.device:
-            raise ValueError(f"{large[0]} is sized for a GPU; add --device cpu to run it anyway")
-        return rows
-    if arguments.rows:
-        raise ValueError("name rows or give a shape, not both")
-    row = shape.workload(arguments, on_gpu)
-    if row.lengths and row.seq_q != row.seq_kv:
-        raise ValueError("a padded or thd shape has as many keys as queries: leave out --kv-len")
-    return [row]
 
 
 def _usual_contestants(row: Workload, device: torch.device) -> tuple[str, ...]:

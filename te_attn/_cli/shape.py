@@ -1,12 +1,16 @@
-"""The flags that describe one attention call."""
+"""The flags that say what to run: one attention call, or rows of the benchmark."""
 
 from __future__ import annotations
 
 import argparse
 import random
+from collections.abc import Sequence
 from types import SimpleNamespace
 
+import torch
+
 from te_attn._arguments.options import BIAS_TYPES, MASK_TYPES
+from te_attn._bench.rows import find_rows
 from te_attn._bench.workload import Workload
 
 _DTYPES = {
@@ -59,8 +63,29 @@ def add_arguments(parser: argparse.ArgumentParser, title: str) -> None:
         group.add_argument("--" + name.replace("_", "-"), default=argparse.SUPPRESS, **options)
 
 
-def is_given(arguments: argparse.Namespace) -> bool:
-    return any(name in arguments for name in _FLAGS)
+def choose_device(arguments: argparse.Namespace) -> torch.device:
+    if arguments.device == "cuda" and not torch.cuda.is_available():
+        raise ValueError("--device is cuda, but torch sees no GPU")
+    return torch.device(arguments.device or ("cuda" if torch.cuda.is_available() else "cpu"))
+
+
+def choose_rows(
+    arguments: argparse.Namespace, device: torch.device, usual: Sequence[str]
+) -> list[Workload]:
+    """The shape that the flags give, else the rows that are named, else the usual ones."""
+    on_gpu = device.type == "cuda"
+    if not any(name in arguments for name in _FLAGS):
+        rows = find_rows(arguments.rows or (usual if on_gpu else ["cpu"]))
+        large = [row.name for row in rows if row.group not in ("cpu", "host")]
+        if large and not on_gpu and not arguments.device:
+            raise ValueError(f"{large[0]} is sized for a GPU; add --device cpu to run it anyway")
+        return rows
+    if arguments.rows:
+        raise ValueError("name rows or give a shape, not both")
+    row = workload(arguments, on_gpu)
+    if row.lengths and row.seq_q != row.seq_kv:
+        raise ValueError("a padded or thd shape has as many keys as queries: leave out --kv-len")
+    return [row]
 
 
 def workload(arguments: argparse.Namespace, on_gpu: bool) -> Workload:

@@ -11,6 +11,7 @@ from te_attn import _extension
 from te_attn._backends import BACKENDS
 from te_attn._backends.base import Backend, Gradients, Inputs, Outputs, PlanError
 from te_attn._ops import replay
+from te_attn._ops.autotune import tuned_choice
 from te_attn._ops.describe import describe_problem
 from te_attn._ops.supplies import with_slopes
 from te_attn._ops.value_check import check_values
@@ -37,6 +38,8 @@ def run_forward(
         settings = settings._replace(forced=replay.recall(inputs, options) or settings.forced)
     inputs = with_slopes(inputs, options)
     selection = choose(problem, device, settings)
+    if settings.autotune and not settings.forced:
+        selection = tuned_choice(selection, inputs, outputs, settings)
     while True:
         try:
             _runner(selection.backend, problem).forward(problem, inputs, outputs)

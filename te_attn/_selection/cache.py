@@ -12,7 +12,7 @@ from te_attn import _extension
 from te_attn._backends.base import PlanError
 from te_attn._device import Device
 from te_attn._problem import Problem
-from te_attn._selection import log
+from te_attn._selection import log, tuning
 from te_attn._selection.selector import NoBackendError, Selection, select
 from te_attn._selection.settings import SWITCHES, Settings
 
@@ -29,6 +29,7 @@ def choose(problem: Problem, device: torch.device, settings: Settings) -> Select
     description = _extension.describe(device)
     if not settings.forced:
         settings = settings._replace(failures=_failures.get((problem, device), ()))
+        settings = settings._replace(tuned=tuple(tuning.recall(problem, description).items()))
     try:
         selection = select(problem, description, settings)
     except NoBackendError as error:
@@ -66,6 +67,7 @@ def choose_again(
 def reset() -> None:
     """Forget every selection, failure and warning."""
     choose.cache_clear()
+    tuning.forget()
     _failures.clear()
     _warned.clear()
 

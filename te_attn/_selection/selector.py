@@ -42,7 +42,7 @@ def select(problem: Problem, device: Device, settings: Settings) -> Selection:
     eligible = [name for name, reasons in refusals.items() if not reasons]
     if not eligible or (settings.forced and settings.forced not in eligible):
         raise NoBackendError(_no_backend_message(refusals, eligible, settings), refusals)
-    order, reason = _rank(problem, device, eligible)
+    order, reason = _rank(problem, device, eligible, dict(settings.tuned))
     if settings.forced:
         order.sort(key=lambda name: name != settings.forced)
         reason = "forced by use_backend or backend="
@@ -58,11 +58,15 @@ def _refusals(name: str, problem: Problem, device: Device, settings: Settings) -
     return reasons + BACKENDS[name].refusals(problem, device)
 
 
-def _rank(problem: Problem, device: Device, eligible: list[str]) -> tuple[list[str], str]:
+def _rank(
+    problem: Problem, device: Device, eligible: list[str], tuned: ranking.Timings
+) -> tuple[list[str], str]:
     if len(eligible) == 1:
         return eligible, "the only backend that can run this call"
     built_in = [name for name in eligible if name in SWITCHES]
-    order, reason = ranking.rank(problem, device, built_in) if built_in[1:] else (built_in, "")
+    order, reason = (
+        ranking.rank(problem, device, built_in, tuned) if built_in[1:] else (built_in, "")
+    )
     registered = [name for name in reversed(BACKENDS) if name in eligible and name not in SWITCHES]
     if registered:
         reason = "a registered backend comes before the built-in ones"

@@ -32,6 +32,7 @@ class Settings(NamedTuple):
     forced: str | None = None
     disabled: frozenset[str] = frozenset()
     failures: tuple[tuple[str, str], ...] = ()  # backends that failed to plan this problem, and why
+    tuned: tuple[tuple[str, float | None], ...] = ()  # each backend's time on such a problem here
     deterministic: bool = False
     autotune: bool = False
     check_values: bool = False

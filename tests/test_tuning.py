@@ -1,0 +1,256 @@
+"""The ranking, autotuning, and the cache of timings."""
+
+import json
+import multiprocessing
+import time
+import warnings
+from dataclasses import asdict, replace
+
+import pytest
+import torch
+
+import te_attn
+from te_attn import _extension, _selection
+from te_attn._backends import BACKENDS
+from te_attn._backends.base import PlanError
+from te_attn._bench.results import Measurement, Results
+from te_attn._bench.rows import find_rows
+from te_attn._cli import main
+from te_attn._device import made_up_device
+from te_attn._ops import autotune
+from te_attn._selection import ranking, tuning
+
+ALL = ["flash", "fused", "unfused"]
+HOPPER = made_up_device("sm90")
+CPU = _extension.describe(torch.device("cpu"))
+DEVICES = ["cpu", *[pytest.param("cuda", marks=pytest.mark.gpu)] * torch.cuda.is_available()]
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("TE_ATTN_CACHE_DIR", str(tmp_path / "cache"))
+    _selection.reset()
+    yield tmp_path / "cache"
+    _selection.reset()
+
+
+def problem_of(name, train=True, **changes):
+    return replace(find_rows([name])[0], **changes).problem(train)
+
+
+@pytest.fixture
+def made_up_ranking(tmp_path, monkeypatch):
+    """A ranking in which fused wins only the long d=256 forwards."""
+    results = Results({"device": "NVIDIA H100"})
+    for row in find_rows(["dense", "t5-bias", "random-00"]):
+        results.workloads[row.name] = asdict(row)
+        for mode in ("forward", "train"):
+            fused_wins = row.head_qk == 256 and row.seq_q > 1024 and mode == "forward"
+            results.measurements += [
+                Measurement(
+                    row=row.name, group=row.group, mode=mode, contestant=name, microseconds=us
+                )
+                for name, us in (("flash", 100), ("fused", 90 if fused_wins else 120))
+            ]
+    results.save(tmp_path / "results.json")
+    monkeypatch.setattr(ranking, "HOPPER_RANKING", tmp_path / "ranking.json")
+    assert main(["tune", "--ranking", str(tmp_path / "results.json")]) == 0
+    assert "random" not in ranking.HOPPER_RANKING.read_text()
+
+
+@pytest.mark.parametrize(
+    ("train", "changes", "nearest", "winner"),
+    [
+        (False, {}, "d256-s4k-causal forward", "fused"),
+        (True, {}, "d256-s4k-causal train", "flash"),
+        (False, {"head_qk": 224, "head_v": 224, "seq_kv": 50000}, "d256-s16k-causal", "fused"),
+        (False, {"seq_q": 700, "seq_kv": 700}, "d256-s1k-causal", "flash"),
+        (False, {"head_qk": 64, "head_v": 64, "bias_type": "pre_scale_bias"}, "t5-bias", "flash"),
+    ],
+)
+def test_hopper_follows_the_nearest_measurement(made_up_ranking, train, changes, nearest, winner):
+    order, reason = ranking.rank(problem_of("d256-s4k-causal", train, **changes), HOPPER, ALL)
+    assert (order[0], order[-1]) == (winner, "unfused")
+    assert nearest in reason and "H100" in reason
+
+
+@pytest.mark.parametrize(
+    ("arch", "first"),
+    [("sm80", "flash"), ("sm89", "flash"), ("sm100", "fused"), ("sm121", "flash")],
+)
+def test_other_architectures_say_that_they_are_unmeasured(made_up_ranking, arch, first):
+    order, reason = ranking.rank(problem_of("d256-s4k-full", False), made_up_device(arch), ALL)
+    assert order[0] == first and "unmeasured" in reason
+
+
+@pytest.mark.parametrize(
+    "problem",
+    [
+        problem_of("decode-b1", train=False),
+        problem_of("decode-b32-paged", train=False, seq_q=64),
+        replace(problem_of("bert-padded"), padding="mask"),
+    ],
+)
+def test_changing_lengths_go_to_flash_whatever_the_timings(problem):
+    order, reason = ranking.rank(problem, made_up_device("sm100"), ALL, {"flash": 9, "fused": 1})
+    assert order[0] == "flash" and "change from call to call" in reason
+
+
+def test_timings_that_miss_a_backend_are_not_used():
+    order, reason = ranking.rank(problem_of("mla"), made_up_device("sm80"), ALL, {"fused": 1.0})
+    assert order[0] == "flash" and "unmeasured" in reason
+
+
+def test_a_ranking_is_made_only_from_hopper_results(tmp_path, capsys):
+    Results({"device": "NVIDIA A100"}).save(tmp_path / "results.json")
+    with pytest.raises(SystemExit, match="2"):
+        main(["tune", "--ranking", str(tmp_path / "results.json")])
+    assert "A100" in capsys.readouterr().err
+
+
+def attend(seq=40, device="cpu", dropout=0.0):
+    """The selection, output and gradient of a small training call."""
+    dtype = torch.float32 if device == "cpu" else torch.bfloat16
+    q = torch.linspace(-2, 2, seq * 128, device=device).sin().view(seq, 1, 2, 64).to(dtype)
+    module = te_attn.DotProductAttention(2, 64, attention_dropout=dropout)
+    out = module(q.requires_grad_(), q, q)
+    return module.last_selection, out, torch.autograd.grad(out.sum(), q)[0]
+
+
+@pytest.fixture
+def slow_flash(monkeypatch):
+    """Turns autotuning on, slows flash down, and lists its calls."""
+    calls, forward = [], BACKENDS["flash"].forward
+
+    def slow(*arguments):
+        calls.append(time.sleep(0.05))
+        forward(*arguments)
+
+    monkeypatch.setattr(BACKENDS["flash"], "forward", slow)
+    monkeypatch.setattr(autotune, "_ROUNDS", 1)
+    monkeypatch.setenv("TE_ATTN_AUTOTUNE", "1")
+    return calls
+
+
+def test_a_bucket_is_timed_once_and_remembered(slow_flash, monkeypatch):
+    selection, _, _ = attend(seq=40)
+    assert selection.backend == "unfused" and "tuned" in selection.reason
+    slow_flash.clear()
+    assert attend(seq=50)[0].backend == "unfused"
+
+    monkeypatch.delenv("TE_ATTN_AUTOTUNE")
+    _selection.reset()  # as in a new process
+    assert attend(seq=40)[0].backend == "unfused"
+    assert not slow_flash
+    assert attend(seq=200)[0].backend == "flash"
+
+
+def test_deterministic_calls_are_not_tuned_and_ignore_the_cache(slow_flash, monkeypatch):
+    attend()
+    slow_flash.clear()
+    monkeypatch.setenv("NVTE_ALLOW_NONDETERMINISTIC_ALGO", "0")
+    assert attend()[0].backend == "flash"
+    assert len(slow_flash) == 1
+
+
+def test_forced_calls_are_not_tuned(slow_flash, cache):
+    with te_attn.use_backend("flash"):
+        attend()
+    assert len(slow_flash) == 1 and not cache.exists()
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_tuning_changes_neither_results_nor_random_state(device, monkeypatch):
+    monkeypatch.setenv("TE_ATTN_AUTOTUNE", "1")
+    torch.manual_seed(0)
+    selection, *tuned = attend(device=device, dropout=0.25)
+    tuned.append(torch.rand(4, device=device))
+    assert "tuned" in selection.reason
+
+    torch.manual_seed(0)
+    with te_attn.use_backend(selection.backend):
+        _, *plain = attend(device=device, dropout=0.25)
+    torch.testing.assert_close(tuned, [*plain, torch.rand(4, device=device)])
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_nothing_is_tuned_under_graph_capture(monkeypatch, cache):
+    q = torch.randn(128, 1, 2, 64, device="cuda", dtype=torch.bfloat16)
+    expected = te_attn.attention(q, q, q)
+    monkeypatch.setenv("TE_ATTN_AUTOTUNE", "1")
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        out = te_attn.attention(q, q, q)
+    graph.replay()
+    assert torch.equal(out, expected) and not cache.exists()
+
+
+def test_a_backend_that_cannot_plan_loses_the_tuning(monkeypatch):
+    def fail(*_):
+        raise PlanError("no plan")
+
+    monkeypatch.setattr(BACKENDS["flash"], "backward", fail)
+    monkeypatch.setenv("TE_ATTN_AUTOTUNE", "1")
+    assert attend()[0].backend == "unfused"
+
+
+@pytest.mark.parametrize("text", ["", '{"bucket": "tr', "[]", '{"microseconds": {"flash": "x"}}'])
+def test_a_damaged_file_is_ignored_with_a_warning_then_replaced(cache, monkeypatch, text):
+    tuning.store(attend()[0].problem, CPU, {"flash": 2.0, "unfused": 1.0})
+    (path,) = cache.rglob("*.json")
+    path.write_text(text)
+    _selection.reset()
+    with pytest.warns(UserWarning, match="damaged tuning file"):
+        assert attend()[0].backend == "flash"
+        monkeypatch.setenv("TE_ATTN_AUTOTUNE", "1")
+        attend()
+    assert json.loads(path.read_text())["microseconds"].keys() == {"flash", "unfused"}
+
+
+def test_an_unwritable_cache_costs_only_a_warning(cache, monkeypatch):
+    cache.write_text("a file where the folder should be")
+    monkeypatch.setenv("TE_ATTN_AUTOTUNE", "1")
+    with pytest.warns(UserWarning, match="cannot save"):
+        assert "tuned" in attend()[0].reason
+
+
+def test_the_cache_is_keyed_on_the_card_and_the_versions(monkeypatch):
+    problem = problem_of("mla")
+    tuning.store(problem, HOPPER, {"flash": 1.0})
+    tuning.forget()
+    assert tuning.recall(problem, HOPPER) == {"flash": 1.0}
+    assert not tuning.recall(problem, replace(HOPPER, name="another"))
+    assert not tuning.recall(problem, replace(HOPPER, cudnn_version=92000))
+    monkeypatch.setattr(tuning, "__version__", "99")
+    assert not tuning.recall(problem, HOPPER)
+
+
+def write_and_read(rank, problems):
+    warnings.simplefilter("error")
+    for _ in range(30):
+        for problem in (problems[rank], problems[-1]):
+            tuning.store(problem, HOPPER, {"flash": rank + 1.0})
+            tuning.forget()
+            assert tuning.recall(problem, HOPPER)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_eight_ranks_write_at_once_and_lose_nothing():
+    problems = [row.problem(True) for row in find_rows(["dense"])[:9]]
+    fork = multiprocessing.get_context("fork")
+    ranks = [fork.Process(target=write_and_read, args=(rank, problems)) for rank in range(8)]
+    for process in ranks:
+        process.start()
+    for process in ranks:
+        process.join(60)
+    assert [process.exitcode for process in ranks] == [0] * 8
+    assert [tuning.recall(p, HOPPER)["flash"] for p in problems[:8]] == list(range(1, 9))
+
+
+def test_the_tune_command_fills_and_clears_the_cache(cache, capsys):
+    assert main(["tune", "--device", "cpu", "--seq-len", "32", "--heads", "2"]) == 0
+    assert capsys.readouterr().out.count("fastest when tuned") == 2
+    assert len(list(cache.rglob("*.json"))) == 2
+    assert main(["tune", "--device", "cpu", "--clear"]) == 0
+    assert not list(cache.rglob("*.json"))
