@@ -1,0 +1,49 @@
+"""What every test shares: the `gpu` marker, hypothesis's settings and the care of the GPU."""
+
+import fcntl
+import os
+import sys
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from harness import watchdog
+
+settings.register_profile(
+    "te_attn",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=[HealthCheck.too_slow, HealthCheck.data_too_large],
+)
+settings.load_profile("te_attn")
+
+
+def pytest_configure(config):
+    watchdog.terminal = os.dup(sys.__stderr__.fileno())
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        torch.set_num_threads(1)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+
+
+def pytest_runtest_teardown(item):
+    """After an illegal access every CUDA call fails, which would blame all the later tests."""
+    if "PYTEST_XDIST_WORKER" in os.environ and torch.cuda.is_initialized():
+        try:
+            torch.cuda.synchronize()
+        except RuntimeError as error:
+            watchdog.end_process(f"Restarting the worker after {str(error).splitlines()[0]}")
+
+
+@pytest.fixture
+def much_gpu_memory(tmp_path_factory):
+    """Tests that take many GiB run one at a time, and give the memory back."""
+    with open(tmp_path_factory.getbasetemp().parent / "gpu-memory.lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+        torch.cuda.empty_cache()

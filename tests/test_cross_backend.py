@@ -1,0 +1,116 @@
+"""Every backend against the float64 reference, on whole problems drawn at random.
+
+TE_ATTN_TEST_SCALE multiplies the number of problems, and TE_ATTN_TEST_SEED draws other ones.
+"""
+
+import os
+import zlib
+from random import Random
+
+import pytest
+from hypothesis import HealthCheck, Phase, assume, given, seed, settings
+from hypothesis import strategies as st
+
+import te_attn
+from harness import Case, check, failure, packed, targets
+from harness.draw import HEAD_SIZES, draw_case
+from harness.verdict import refusal, report
+
+SCALE = float(os.environ.get("TE_ATTN_TEST_SCALE", 1))
+SEED = os.environ.get("TE_ATTN_TEST_SEED", "")
+HALF = ["bf16", "fp16"]
+# Each target's dtypes, and how many problems each of its tests draws.
+PLAN = [
+    (targets.UNFUSED_CPU, ["fp32", "fp32", "fp64", *HALF], 8),
+    (targets.FLASH_CPU, ["fp32", "fp32", *HALF], 12),
+    (targets.UNFUSED_GPU, ["fp32", "fp64", *HALF], 8),
+    (targets.SM90, HALF, 30),
+    (targets.SM80, HALF, 16),
+    *((target, HALF, 8) for target in targets.SM80_SMALL),
+    (targets.FUSED, HALF, 4),  # cuDNN takes about a second to plan each
+]
+
+
+def draws(target, sizes, kind, dtypes, count):
+    """Decorates a test of one case."""
+    salt = f"{SEED} {target.name} {sizes} {kind}"
+    # Hypothesis's own draws shrink well but resemble each other, which a few dozen cannot afford.
+    randoms = st.integers(0, 2**62).map(lambda number: Random(f"{salt} {number}"))
+    if not target.is_gpu:
+        randoms |= st.randoms(use_true_random=False)
+    cases = randoms.map(lambda rng: draw_case(rng, HEAD_SIZES[sizes], dtypes, kind == "featured"))
+    phases = [Phase.generate] if target.is_gpu else [Phase.generate, Phase.shrink]
+    limits = settings(
+        max_examples=max(round(count * SCALE), 2),
+        phases=phases,
+        report_multiple_bugs=False,
+        suppress_health_check=list(HealthCheck),
+    )
+    return lambda test: seed(zlib.crc32(salt.encode()))(limits(given(cases)(test)))
+
+
+@pytest.mark.parametrize("kind", ["plain", "featured"])
+@pytest.mark.parametrize("sizes", HEAD_SIZES)
+@pytest.mark.parametrize(("target", "dtypes", "count"), [t.param(*rest) for t, *rest in PLAN])
+def test_drawn(target, dtypes, count, sizes, kind):
+    target.require()
+    if target is targets.FUSED and sizes == "dodd":
+        sizes = "d64"  # cuDNN has no odd head sizes
+    failures, accepted = [], []
+
+    @draws(target, sizes, kind, dtypes, count)
+    def holds(case):
+        assume(case.has_visible_rows or target is not targets.FUSED)  # it has few to spare
+        try:
+            line = failure(case, target)
+        except te_attn.NoBackendError as error:
+            assume(target is not targets.FUSED)  # the others must take every one
+            line = refusal(case, target, error)
+        accepted.append(case)
+        failures.append(line)
+        assert target.is_gpu or not line, line  # a GPU reports all its failures, unshrunk
+
+    holds()
+    report(failures)
+    exercised = sum(case.has_visible_rows for case in accepted)
+    assert exercised >= count * SCALE // 2, f"{target.name} was hardly exercised"
+
+
+LENGTHS = {"lengths_q": (200, 77), "lengths_kv": (200, 77)}
+ESSENTIALS = {
+    "full": Case(200, 200),
+    "causal": Case(200, 200, mask_type="causal", dtype="fp16"),
+    "padding": Case(200, 200, mask_type="padding", **LENGTHS),
+    "padding_causal": Case(200, 200, mask_type="padding_causal", padding="right", **LENGTHS),
+    "thd": packed([130, 0, 57], gap=8),
+    "qkv": Case(200, 200, format="sbhd", packing="3hd", declared=True),
+    "kv_gqa": Case(100, 200, kv_heads=2, packing="h2d", mask_type="causal_bottom_right"),
+    "window": Case(200, 200, mask_type="causal", window=(50, 0)),
+    "bias": Case(200, 200, bias_type="post_scale_bias", bias_axes="1hqk"),
+    "alibi": Case(200, 200, mask_type="causal", bias_type="alibi"),
+    "dropout": Case(200, 200, mask_type="causal", dropout=0.2),
+}
+
+
+@pytest.mark.parametrize("name", ESSENTIALS)
+@targets.on(targets.BACKENDS)
+def test_essential(target, name):
+    """No backend may decline these, fused included."""
+    report([failure(ESSENTIALS[name], target)])
+
+
+@pytest.mark.parametrize("backward", ["one_pass", "two_pass"])
+@pytest.mark.parametrize("sizes", ["d64", "d128", "d192", "d256"])
+@targets.on([*targets.FLASH_FAMILIES, *targets.SM80_SMALL])
+def test_ladder(target, sizes, backward):
+    """From one whole tile upward, so that the first failure of a new kernel is a simple one."""
+    base = Case(128, 128, 1, 1, 1, *HEAD_SIZES[sizes][0], lse=True, backward=backward)
+    cases = [
+        base,
+        base.but(seq_kv=768),
+        base.but(seq_q=768),
+        base.but(seq_q=512, seq_kv=512, mask_type="causal"),
+        base.but(seq_q=113, seq_kv=203, dtype="fp16"),
+        base.but(seq_q=300, seq_kv=300, batch=2, heads=4, kv_heads=2, mask_type="causal"),
+    ]
+    check(cases, target)

@@ -1,0 +1,128 @@
+"""Leaks between sequences, races, and scheduling: the faults that tiled kernels are prone to."""
+
+from random import Random
+
+import pytest
+import torch
+
+from harness import Call, Case, check, make_data, packed, run, targets, watchdog
+from harness.draw import HEAD_SIZES
+
+TUNED = {name: HEAD_SIZES[name][0] for name in ("d64", "d128", "d192", "d256")}
+tuned_sizes = pytest.mark.parametrize("sizes", TUNED)
+both_backwards = pytest.mark.parametrize("backward", ["one_pass", "two_pass"])
+FEATURES = {"softcap": 20.0, "softmax_type": "learnable", "dropout": 0.1, "max_logit": True}
+
+
+def sized(case, sizes):
+    head_qk, head_v = TUNED[sizes]
+    return case.but(head_qk=head_qk, head_v=head_v)
+
+
+def ragged(count, longest, **settings):
+    random = Random(count)
+    return packed([random.randint(0, longest) for _ in range(count)], **settings)
+
+
+@tuned_sizes
+@targets.on(targets.OWN_BACKENDS)
+def test_nan_in_a_neighbouring_sequence_does_not_leak(target, sizes):
+    target.require()
+    thd = sized(packed([70, 37, 131, 5, 200], heads=2, kv_heads=1, lse=True), sizes)
+    dense = sized(Case(70, 70, batch=5, heads=2, kv_heads=1), sizes)
+    for case in (
+        thd.but(backward="one_pass"),
+        thd.but(mask_type="padding", backward="two_pass"),
+        thd.but(softcap=5.0),
+        dense,
+        dense.but(format="sbhd"),
+    ):
+        data = make_data(case, target.device)
+        clean = run(case, target, data)
+        for tensor in (data.q, data.k, data.v, data.dout):
+            tensor[1::2] = torch.nan
+        for name, result in run(case, target, data).items():
+            torch.testing.assert_close(
+                result[::2], clean[name][::2], rtol=2**-7, atol=1e-4, msg=f"{name} of {case}"
+            )
+
+
+def assert_repeats_exactly(case, target, repeats, names=None):
+    with target.active(case.deterministic, case.backward), watchdog.watching(case):
+        call = Call(case, make_data(case, target.device))
+        first = call.raw()
+        changes = dict.fromkeys(names or first, 0)
+        for _ in range(repeats - 1):
+            again = call.raw()
+            for name in changes:
+                changes[name] += (again[name] != first[name]).any()
+        changes = {name: int(count) for name, count in changes.items() if count}
+    assert not changes, f"{case}: of {repeats} runs, so many differed: {changes}"
+
+
+@tuned_sizes
+@targets.on(targets.FLASH_FAMILIES)
+def test_200_repeats_give_identical_bits(target, sizes):
+    case = Case(777, 777, 3, 8, 2, mask_type="causal", lse=True, deterministic=True)
+    assert_repeats_exactly(sized(case, sizes), target, 200)
+    forward = ragged(24, 300, heads=8, kv_heads=2, train=False)
+    assert_repeats_exactly(sized(forward, sizes), target, 200)
+
+
+@pytest.mark.parametrize("axes", ["1hqk", "b1qk", "111k", "1hq1"])
+@targets.on(targets.OWN_BACKENDS)
+def test_deterministic_with_every_feature(target, axes):
+    case = Case(300, 300, 3, 4, 2, bias_type="post_scale_bias", bias_axes=axes, **FEATURES)
+    case = case.but(mask_type="arbitrary", bias_fp32=True, deterministic=True)
+    assert_repeats_exactly(case, target, 30 if target.is_gpu else 3)
+
+
+@targets.on(targets.EVERY_CHOICE)
+def test_deterministic_with_grouped_heads(target):
+    length, repeats = (2048, 20) if target.is_gpu else (384, 3)
+    case = Case(length, length, heads=8, kv_heads=2, mask_type="causal", deterministic=True)
+    assert_repeats_exactly(case, target, repeats)
+
+
+@both_backwards
+@tuned_sizes
+@targets.on(targets.FLASH_FAMILIES)
+def test_many_more_tiles_than_multiprocessors(target, sizes, backward):
+    """A persistent block carries its barriers and buffers from tile to tile, empty ones too."""
+    dense = Case(520, 520, 6, 16, 4, mask_type="causal")
+    cases = [
+        dense,
+        dense.but(seq_kv=130, mask_type="causal_bottom_right"),
+        dense.but(seq_q=130, window=(40, 0)),
+        dense.but(mask_type="arbitrary", mask_pattern="blocks", mask_axes="b1qk", **FEATURES),
+        ragged(48, 270, heads=8, kv_heads=2, gap=4, tail=9),
+        ragged(1100, 9, heads=2, kv_heads=2, max_seqlen=False),
+    ]
+    check([sized(case, sizes).but(backward=backward) for case in cases], target)
+    torch.cuda.empty_cache()
+
+
+@tuned_sizes
+@targets.on(targets.FLASH_FAMILIES)
+def test_long_sequences(target, sizes):
+    case = sized(Case(4200, 4200, 1, 2, 1, mask_type="causal", lse=True), sizes)
+    check([case, case.but(seq_q=3, mask_type="no_mask"), case.but(window=(1000, 0))], target)
+    torch.cuda.empty_cache()
+
+
+@targets.on([targets.FLASH_CPU, *targets.FLASH_FAMILIES])
+def test_memcheck(target):
+    """Few launches, for compute-sanitizer; see docs/testing.md."""
+    lengths = {"lengths_q": (131, 1), "lengths_kv": (77, 203)}
+    padded = Case(131, 203, heads=2, kv_heads=1, mask_type="padding", **lengths)
+    thd = packed([1, 129, 0, 67], [65, 3, 5, 191], heads=2, kv_heads=1)
+    cases = [sized(thd, sizes).but(backward="one_pass") for sizes in TUNED]
+    cases += [sized(padded, sizes).but(backward="two_pass") for sizes in TUNED]
+    cases += [
+        thd.but(head_qk=40, head_v=40, bias_type="alibi", **FEATURES),
+        padded.but(padding="holes", bias_type="post_scale_bias", bias_axes="1hqk"),
+        Case(131, 203, 1, 2, 1, 59, 59, mask_type="arbitrary"),
+    ]
+    for case in cases:
+        results = run(case, target)
+        assert all(result.isfinite().all() for result in results.values()), case
