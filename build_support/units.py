@@ -133,8 +133,8 @@ class Planner:
         families = ["-DTE_ATTN_WITH_SM90"] * bool(self.hopper_sources)
         for source in self.config.sources("flash", "*.cpp"):
             yield self._host(source, *families)
-        for source in self.config.sources("flash", "*.cu"):
-            yield from self._instances(source, *gencodes, *families)
+        for source in self.config.sources("flash/support", "*.cu"):
+            yield self._cuda(source, *gencodes)
         for source in self.config.sources("flash/sm80", "*.cu"):
             yield from self._instances(source, *gencodes)
         for source in self.hopper_sources:

@@ -1,4 +1,4 @@
-"""The flash backend: our own tiled kernels."""
+"""The flash backend: our own tiled kernels, for the GPU and for the CPU."""
 
 from __future__ import annotations
 
@@ -6,21 +6,23 @@ from torch import Tensor
 
 from te_attn._backends.base import Backend, Gradients, Inputs, Outputs
 from te_attn._backends.flash_cpu import CpuFlash
-from te_attn._backends.rules import not_built
+from te_attn._backends.flash_gpu import GpuFlash, pack_mask
 from te_attn._device import Device
 from te_attn._problem import Problem
 
-_CPU = CpuFlash()
+__all__ = ["FlashBackend", "pack_mask"]
+
+_CPU, _GPU = CpuFlash(), GpuFlash()
 
 
 class FlashBackend(Backend):
     name = "flash"
 
     def refusals(self, problem: Problem, device: Device) -> list[str]:
-        return _CPU.refusals(problem, device) if device.kind == "cpu" else [not_built(device)]
+        return (_GPU if device.kind == "cuda" else _CPU).refusals(problem, device)
 
     def forward(self, problem: Problem, inputs: Inputs, outputs: Outputs) -> None:
-        _CPU.forward(problem, inputs, outputs)
+        (_GPU if inputs.q.is_cuda else _CPU).forward(problem, inputs, outputs)
 
     def backward(
         self,
@@ -31,9 +33,5 @@ class FlashBackend(Backend):
         dlse: Tensor | None,
         gradients: Gradients,
     ) -> None:
-        _CPU.backward(problem, inputs, outputs, dout, dlse, gradients)
-
-
-def pack_mask(mask: Tensor) -> Tensor | None:
-    """The form in which the kernels read an arbitrary mask, if that is not the mask itself."""
-    return None
+        kernels = _GPU if inputs.q.is_cuda else _CPU
+        kernels.backward(problem, inputs, outputs, dout, dlse, gradients)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from te_attn._backends.base import Backend, Gradients, Inputs, Outputs, Rows
-from te_attn._backends.rules import not_built
+from te_attn._backends.rules import not_built, pages_need_no_gradient
 from te_attn._device import Device
 from te_attn._extension import native, part
 from te_attn._problem import Problem
@@ -25,17 +25,11 @@ def _has_supported_dtype(problem: Problem, device: Device) -> str | None:
     return None
 
 
-def _pages_need_no_gradient(problem: Problem, device: Device) -> str | None:
-    if problem.kv_format == "paged" and problem.needs_grad:
-        return "it has no backward for a paged cache"
-    return None
-
-
 class CpuFlash(Backend):
     """Its results are the same bits on every run, whatever the number of threads."""
 
     name = "flash"
-    rules = (_is_built, _has_supported_dtype, _pages_need_no_gradient)
+    rules = (_is_built, _has_supported_dtype, pages_need_no_gradient)
 
     def forward(self, problem: Problem, inputs: Inputs, outputs: Outputs) -> None:
         _fill_padding(inputs.q_rows, 0, outputs.out, outputs.lse_residual)

@@ -1,9 +1,10 @@
-"""Wording that the backends' rules share."""
+"""Rules, and wording, that several backends share."""
 
 from __future__ import annotations
 
 from te_attn import _extension
 from te_attn._device import Device
+from te_attn._problem import Problem
 
 
 def not_built(device: Device) -> str:
@@ -14,3 +15,10 @@ def not_built(device: Device) -> str:
         return "it is not in this build; reinstall te_attn with TE_ATTN_BUILD_PARTS unset"
     target = f"{device.arch // 10}.{device.arch % 10}"
     return f"it is not built for {device}; reinstall te_attn with TORCH_CUDA_ARCH_LIST={target}"
+
+
+def pages_need_no_gradient(problem: Problem, device: Device) -> str | None:
+    """A paged cache needs no gradient."""
+    if problem.kv_format == "paged" and problem.needs_grad:
+        return "it has no backward for a paged cache"
+    return None

@@ -1,0 +1,149 @@
+#include "flash/attention.h"
+
+#include "common/dropout.h"
+#include "flash/dev.h"
+#include "flash/dispatch.h"
+#include "flash/schedule.h"
+
+namespace te_attn::flash {
+namespace {
+
+constexpr int kMaxDecodeQueries = 16, kMaxDecodeRows = 64;
+// In powers of two. A probability then stays under 256, well within float16.
+constexpr float kMaxSlack = 8;
+
+ScoreConstants constants_for(const Problem& problem, const Inputs& inputs, const Outputs& outputs) {
+  ScoreConstants constants;
+  constants.cap_input = problem.softcap != 0 ? problem.scale / problem.softcap : 0;
+  constants.product_unit = constants.cap_input != 0 ? problem.softcap : problem.scale;
+  constants.rescales = inputs.bias || constants.product_unit <= 0;
+  constants.unit = constants.rescales ? 1 : constants.product_unit;
+  constants.log2_unit = constants.unit * kLog2E;
+  constants.bias_scale = problem.bias_scale;
+  constants.max_slack = outputs.row_max ? 0 : kMaxSlack / constants.log2_unit;
+  constants.keep_threshold = keep_threshold(problem.dropout);
+  constants.keep_rate = 1 - problem.dropout;
+  constants.keep_scale = 1 / constants.keep_rate;
+  constants.gradient_scale = problem.scale * constants.keep_scale;
+  return constants;
+}
+
+PackedMask packed_mask_for(const Call& call, const Inputs& inputs) {
+  if (inputs.packed_mask) return view_packed_mask(inputs.mask, inputs.packed_mask.data);
+  const PackedMask packed =
+      view_packed_mask(inputs.mask, call.allocate_bytes(packed_mask_bytes(inputs.mask)));
+  pack_mask(call, inputs.mask, packed);
+  return packed;
+}
+
+Params prepare_params(const Call& call, const Problem& problem, const Inputs& inputs,
+                      const Outputs& outputs) {
+  Params params;
+  params.problem = problem;
+  params.inputs = inputs;
+  params.outputs = outputs;
+  if (problem.dropout == 0) params.inputs.seed = {};
+  params.group = problem.heads / problem.kv_heads;
+  params.constants = constants_for(problem, inputs, outputs);
+  const bool *q_padding = inputs.q_rows.padding, *kv_padding = inputs.kv_rows.padding;
+  if (q_padding) params.q_padding = map_padding(call, q_padding, problem.batch, problem.q.rows);
+  if (kv_padding == q_padding && problem.kv.rows == problem.q.rows) {
+    params.kv_padding = params.q_padding;
+  } else if (kv_padding) {
+    params.kv_padding = map_padding(call, kv_padding, problem.batch, problem.kv.rows);
+  }
+  if (inputs.mask) params.mask = packed_mask_for(call, inputs);
+  return params;
+}
+
+// Dropout and tile skipping both need a row tile to be of one head.
+bool decodes(const Params& params) {
+  const int queries = params.problem.q.max_length;
+  return queries <= kMaxDecodeQueries && queries * params.group <= kMaxDecodeRows &&
+         !params.inputs.seed && !params.mask;
+}
+
+SplitScratch allocate_parts(const Call& call, const Problem& problem, int splits) {
+  const int64_t rows = int64_t{problem.q.rows} * (problem.q.packed ? 1 : problem.batch);
+  const int64_t parts = rows * problem.heads * splits;
+  float* out = call.allocate<float>(parts * (problem.head_v + 2));
+  float* max = out + parts * problem.head_v;
+  return {out, max, max + parts};
+}
+
+QueryScratch allocate_query_scratch(const Call& call, const Params& params, int dq_width) {
+  QueryScratch scratch;
+  scratch.rows = QueryScratch::rows_for(params.problem);
+  scratch.dq_width = dq_width;
+  const int64_t count = scratch.rows * params.problem.heads;
+  scratch.shift = call.allocate<float>(count * (3 + dq_width));
+  scratch.delta = scratch.shift + count;
+  if (params.inputs.bias) scratch.base = scratch.shift + 2 * count;
+  if (dq_width) scratch.dq_sums = scratch.shift + 3 * count;
+  return scratch;
+}
+
+void run_pass(const Call& call, Params& params, CatalogueEntry& kernel, const Leftovers& leftovers) {
+  params.schedule = schedule_for(call, params, kernel);
+  if (params.schedule.splits > 1) {
+    params.parts = allocate_parts(call, params.problem, params.schedule.splits);
+  }
+  prepare_schedule(call, params, leftovers);
+  launch_kernel(call, params, kernel, params.schedule.max_works);
+}
+
+void run_key_passes(const Call& call, Params& params) {
+  const Gradients& gradients = params.gradients;
+  if (CatalogueEntry* both = find_kernel(call, params, Pass::kDkDv)) {
+    run_pass(call, params, *both, {{gradients.dk, gradients.dv}});
+  } else {
+    run_pass(call, params, require_kernel(call, params, Pass::kDk), {{gradients.dk}});
+    run_pass(call, params, require_kernel(call, params, Pass::kDv), {{gradients.dv}});
+  }
+}
+
+void run_bias_pass(const Call& call, Params& params) {
+  CatalogueEntry& kernel = require_kernel(call, params, Pass::kDbias);
+  const int* size = params.gradients.dbias.size;
+  launch_kernel(call, params, kernel,
+                int64_t{size[0]} * size[1] * ceil_div(size[2], kernel.rows) *
+                    ceil_div(size[3], kernel.columns));
+}
+
+}  // namespace
+
+void forward(const Call& call, const Problem& problem, const Inputs& inputs,
+             const Outputs& outputs) {
+  Params params = prepare_params(call, problem, inputs, outputs);
+  const Pass pass = decodes(params) ? Pass::kDecode : Pass::kForward;
+  run_pass(call, params, require_kernel(call, params, pass), {{outputs.out}, true});
+  if (params.parts.out) merge_splits(call, params);
+}
+
+void backward(const Call& call, const Problem& problem, const Inputs& inputs, const Outputs& outputs,
+              const Tensor& dout, const Tensor& dlse, const Gradients& gradients) {
+  Params params = prepare_params(call, problem, inputs, outputs);
+  params.dout = dout;
+  params.dlse = dlse;
+  params.gradients = gradients;
+  CatalogueEntry* one_pass =
+      call.target.one_pass ? find_kernel(call, params, Pass::kDqDkDv) : nullptr;
+  if (one_pass && inputs.bias && !one_pass->can_stage_bias) one_pass = nullptr;
+
+  params.queries = allocate_query_scratch(call, params, one_pass ? one_pass->head_qk : 0);
+  const Schedule query_tiles = params.schedule = schedule_queries(call, params);
+  prepare_schedule(call, params, {{gradients.dq}});
+  fill_query_scratch(call, params);
+
+  if (one_pass) {
+    run_pass(call, params, *one_pass, {{gradients.dk, gradients.dv}});
+    params.schedule = query_tiles;
+    finish_dq(call, params);
+  } else {
+    run_pass(call, params, require_kernel(call, params, Pass::kDq), {});
+    run_key_passes(call, params);
+  }
+  if (gradients.dbias) run_bias_pass(call, params);
+}
+
+}  // namespace te_attn::flash

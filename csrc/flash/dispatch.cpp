@@ -1,0 +1,74 @@
+#include "flash/dispatch.h"
+
+#include "flash/dev.h"
+#include "flash/sm90/tensor_maps.h"
+
+namespace te_attn::flash {
+namespace {
+
+bool has_features(const Params& params) {
+  const Inputs& inputs = params.inputs;
+  return params.constants.cap_input != 0 || params.constants.rescales || inputs.slopes ||
+         inputs.mask || inputs.seed || inputs.q_rows.padding || inputs.kv_rows.padding ||
+         inputs.page_table || dev("FEATURED", 0);
+}
+
+Family family_for(const Call& call, const Params& params, Pass pass) {
+  const Inputs& inputs = params.inputs;
+  const bool has_sm90_kernel = pass != Pass::kDecode && pass != Pass::kDbias && !inputs.page_table;
+  const bool mappable = sm90::can_map(inputs.q) && sm90::can_map(inputs.k) &&
+                        sm90::can_map(inputs.v) && sm90::can_map(params.dout);
+  return has_sm90_kernel && mappable ? call.target.family : Family::kSm80;
+}
+
+// The head size of q in the smallest kernels that hold the problem's.
+int head_class(const Problem& problem) {
+  const int widest = larger(problem.head_qk, problem.head_v);
+  return widest <= 64 ? 64 : widest <= 128 ? 128 : widest <= 192 && problem.head_v <= 128 ? 192 : 256;
+}
+
+void allow_shared_memory(CatalogueEntry& kernel, int device) {
+  const uint64_t bit = device < 64 ? uint64_t{1} << device : 0;
+  if (kernel.configured_devices & bit) return;
+  check_cuda(cudaFuncSetAttribute(kernel.function, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                  kernel.shared_bytes),
+             "give a flash kernel its shared memory");
+  kernel.configured_devices |= bit;
+}
+
+}  // namespace
+
+CatalogueEntry* find_kernel(const Call& call, const Params& params, Pass pass) {
+  const Family family = family_for(call, params, pass);
+  const int head = head_class(params.problem);
+  const bool featured = has_features(params);
+  int skip = dev("P" + std::to_string(static_cast<int>(pass)), 0);
+  CatalogueEntry* fallback = nullptr;
+  for (CatalogueEntry& kernel : catalogue()) {
+    if (kernel.pass == pass && kernel.family == family && kernel.head_qk == head &&
+        kernel.dtype == params.problem.dtype && kernel.featured >= featured &&
+        kernel.shared_bytes <= call.target.shared_limit) {
+      if (!fallback) fallback = &kernel;
+      if (skip-- == 0) return &kernel;
+    }
+  }
+  return fallback;
+}
+
+CatalogueEntry& require_kernel(const Call& call, const Params& params, Pass pass) {
+  if (CatalogueEntry* kernel = find_kernel(call, params, pass)) return *kernel;
+  throw std::logic_error("te_attn has no flash kernel for this problem on this device");
+}
+
+void launch_kernel(const Call& call, Params& params, CatalogueEntry& kernel, int64_t works) {
+  allow_shared_memory(kernel, call.target.device);
+  if (kernel.family == Family::kSm80) {
+    call.launch(kernel.function, works, kernel.threads, kernel.shared_bytes, params);
+    return;
+  }
+  params.stages_bias = kernel.can_stage_bias && sm90::can_map_bias(params);
+  call.launch(kernel.function, smaller<int64_t>(works, call.target.multiprocessors), kernel.threads,
+              kernel.shared_bytes, params, sm90::encode_tensor_maps(params, kernel));
+}
+
+}  // namespace te_attn::flash

@@ -1,0 +1,15 @@
+// Finds the kernel for a pass, and runs it.
+#pragma once
+
+#include "flash/support/support.h"
+
+namespace te_attn::flash {
+
+// Null if the pass has no kernel of its own at this head size, or none that fits the device.
+CatalogueEntry* find_kernel(const Call& call, const Params& params, Pass pass);
+CatalogueEntry& require_kernel(const Call& call, const Params& params, Pass pass);
+
+// Launches a kernel whose schedule, if it follows one, is prepared.
+void launch_kernel(const Call& call, Params& params, CatalogueEntry& kernel, int64_t works);
+
+}  // namespace te_attn::flash

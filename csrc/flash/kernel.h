@@ -1,0 +1,64 @@
+// The catalogue of compiled attention kernels.
+#pragma once
+
+#include <atomic>
+#include <deque>
+
+#include "flash/params.h"
+
+namespace te_attn::flash {
+
+enum class Family { kSm80, kSm90 };
+
+enum class Pass {
+  kForward,
+  kDecode,  // a forward for few queries: heads share a row tile, and the keys are split
+  kDq,
+  kDk,
+  kDv,
+  kDkDv,
+  kDqDkDv,  // adds up dq with atomics
+  kDbias,
+};
+
+TE_HOST_DEVICE constexpr bool makes_dk(Pass pass) {
+  return pass == Pass::kDk || pass == Pass::kDkDv || pass == Pass::kDqDkDv;
+}
+TE_HOST_DEVICE constexpr bool makes_dv(Pass pass) {
+  return pass == Pass::kDv || pass == Pass::kDkDv || pass == Pass::kDqDkDv;
+}
+TE_HOST_DEVICE constexpr bool rows_are_keys(Pass pass) { return makes_dk(pass) || makes_dv(pass); }
+
+// Every kernel comes in two variants. The featured one tests at run time for softcap, biases,
+// arbitrary masks, padding masks, dropout and pages; the plain one has no code for them.
+struct Plain {
+  static constexpr bool kFeatured = false;
+};
+struct Featured {
+  static constexpr bool kFeatured = true;
+};
+
+struct Kernel {
+  const void* function;
+  Family family;
+  Pass pass;
+  bool featured;
+  DType dtype;
+  int head_qk, head_v;  // the largest that it takes
+  int rows, columns;
+  int threads, shared_bytes;
+  bool can_stage_bias;
+};
+
+struct CatalogueEntry : Kernel {
+  explicit CatalogueEntry(const Kernel& kernel) : Kernel(kernel) {}
+  std::atomic<uint64_t> configured_devices{0};
+};
+
+// Kernels for the same job stand in order of preference; the first that fits is used.
+inline std::deque<CatalogueEntry>& catalogue() {
+  static std::deque<CatalogueEntry> entries;
+  return entries;
+}
+
+}  // namespace te_attn::flash

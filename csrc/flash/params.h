@@ -1,0 +1,139 @@
+// The one argument of every flash kernel.
+#pragma once
+
+#include "common/arguments.h"
+#include "common/ranges.h"
+
+namespace te_attn::flash {
+
+// Scores stay in the unit of the raw product for as long as they can, so that scaling costs nothing.
+struct ScoreConstants {
+  float cap_input;     // scale / softcap, or 0 with no softcap
+  float product_unit;  // what the product, once capped, is worth
+  bool rescales;       // the product is multiplied by its unit at once: with a bias, or a scale <= 0
+  float unit;          // what a finished score is worth
+  float log2_unit;
+  float bias_scale;
+  float max_slack;  // how far a score may pass the running maximum before that is raised
+  uint32_t keep_threshold;
+  float keep_rate, keep_scale;
+  float gradient_scale;  // of dq and dk
+};
+
+// What a padding mask says of one batch entry.
+struct PaddingSummary {
+  Range real;
+  int solid_from;  // every row from here to real.end is real
+};
+
+struct PaddingMap {
+  PaddingSummary* summaries = nullptr;  // [batch]
+  uint32_t* real_bits = nullptr;        // [batch, words]
+  int words = 0;
+};
+
+// An arbitrary mask, cut into square blocks.
+struct PackedMask {
+  static constexpr int kBlock = 64;
+  static constexpr uint8_t kSomeVisible = 1, kSomeHidden = 2;
+
+  uint64_t* query_rows = nullptr;  // [block, query]: a set bit is a visible key
+  uint64_t* key_rows = nullptr;    // [block, key]: a set bit is a query that sees it
+  uint8_t* states = nullptr;       // [block]
+  int batches = 0, heads = 0, query_blocks = 0, key_blocks = 0;
+
+  TE_HOST_DEVICE explicit operator bool() const { return states != nullptr; }
+  TE_HOST_DEVICE int64_t blocks() const {
+    return int64_t{batches} * heads * query_blocks * key_blocks;
+  }
+  // Clamping both broadcasts an axis of size 1 and keeps a ragged tile inside the mask.
+  TE_HOST_DEVICE int64_t block_at(int batch, int head, int query, int key) const {
+    const int64_t matrix = smaller(batch, batches - 1) * heads + smaller(head, heads - 1);
+    return (matrix * query_blocks + smaller(query / kBlock, query_blocks - 1)) * key_blocks +
+           smaller(key / kBlock, key_blocks - 1);
+  }
+};
+
+// What the backward keeps for each query, as [heads, rows]. A probability is
+// exp2((score - base) * log2_unit - shift).
+struct QueryScratch {
+  static constexpr int kAlignment = 128;  // of each sequence, so that whole tiles can be copied
+
+  float* shift = nullptr;
+  float* delta = nullptr;
+  float* base = nullptr;     // only with a bias; otherwise 0
+  float* dq_sums = nullptr;  // only for the one-pass backward: see dq_sums_at
+  int dq_width = 0;
+  int64_t rows = 0;
+
+  TE_HOST_DEVICE static int64_t rows_for(const Problem& problem) {
+    const int64_t aligned = round_up(problem.q.rows, kAlignment);
+    return problem.q.packed ? aligned + int64_t{kAlignment} * problem.batch
+                            : aligned * problem.batch;
+  }
+  TE_HOST_DEVICE static int first_row(const Problem& problem, int batch, const Span& queries) {
+    return problem.q.packed ? (queries.start / kAlignment + batch) * kAlignment
+                            : batch * round_up(problem.q.rows, kAlignment);
+  }
+};
+
+// Unnormalised results of each part of a split key range, as [storage row, head, split].
+struct SplitScratch {
+  float* out = nullptr;
+  float* max = nullptr;
+  float* sum = nullptr;
+};
+
+// One row tile of a batch whose lengths only the device knows.
+struct alignas(16) ListedTile {
+  int batch;
+  int first, count;  // of its sequence's tiles in the list
+  int section_heads;
+};
+
+// How a kernel's work is cut up and ordered. A work is a tile of rows of one head, whose columns
+// are streamed past it. Rows are queries and columns keys, or the reverse if `transposed`.
+struct Schedule {
+  bool transposed = false;
+  int tile_rows = 0;
+  int heads = 0;           // works per row tile
+  int heads_per_work = 1;  // query heads that a key tile visits in turn
+  int packed_heads = 1;    // query heads that share one row tile
+  int splits = 1;          // works that share one row tile's columns
+  int max_works = 0;
+
+  // Heads run in sections whose columns fit the L2 cache; inside one, long tiles come first.
+  int cached_columns = 0, min_section_works = 0, sharing_heads = 1;
+  bool last_tile_first = false, batch_fastest = false;
+  int tiles = 0, section_heads = 0;  // when all sequences are alike
+
+  ListedTile* list = nullptr;  // when they are not
+  int* listed = nullptr;       // the length of the list
+  int* next_work = nullptr;    // null if a persistent kernel should take works at a fixed stride
+
+  TE_HOST_DEVICE int section_heads_for(int all_heads, int row_tiles, int columns) const {
+    const int fitting = cached_columns / larger(columns, 1) * sharing_heads;
+    const int limit = larger(larger(fitting, 1), min_section_works / larger(row_tiles, 1));
+    const int sections = ceil_div(all_heads, smaller(limit, all_heads));
+    return round_up(ceil_div(all_heads, sections), sharing_heads);
+  }
+};
+
+struct Params {
+  Problem problem;
+  Inputs inputs;
+  Outputs outputs;
+  Tensor dout, dlse;
+  Gradients gradients;  // dk and dv may have several parts per head; dsink has one per query
+
+  int group = 1;  // query heads per key head
+  bool stages_bias = false;
+  ScoreConstants constants;
+  PaddingMap q_padding, kv_padding;
+  PackedMask mask;
+  QueryScratch queries;
+  SplitScratch parts;
+  Schedule schedule;
+};
+
+}  // namespace te_attn::flash

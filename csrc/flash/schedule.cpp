@@ -1,0 +1,112 @@
+#include "flash/schedule.h"
+#include "flash/dev.h"
+
+namespace te_attn::flash {
+namespace {
+
+// Data that every multiprocessor reads is kept in both halves of the L2 cache.
+constexpr int kCacheBytes = 16 << 20;
+constexpr int kMinSplitKeys = 256, kDecodeBlocksPerSm = 8;
+
+bool is_ragged(const Rows& rows) { return rows.cu_seqlens || rows.padding; }
+
+// Sets the number of works, and makes room for their list if lengths are on the device.
+void count_works(const Call& call, const Params& params, Schedule& schedule) {
+  const Problem& problem = params.problem;
+  const Extent& extent = schedule.transposed ? problem.kv : problem.q;
+  const int64_t tiles =
+      ceil_div<int64_t>(int64_t{extent.rows} * schedule.packed_heads, schedule.tile_rows);
+  const int64_t all_tiles = extent.packed ? tiles + problem.batch - 1 : tiles * problem.batch;
+  if (all_tiles * schedule.heads > INT32_MAX / 2) {
+    throw std::length_error("te_attn: the problem has too many tiles");
+  }
+  schedule.max_works = all_tiles * schedule.heads;
+  if (is_ragged(schedule.transposed ? params.inputs.kv_rows : params.inputs.q_rows)) {
+    schedule.list = call.allocate<ListedTile>(all_tiles + 1);
+    schedule.listed = reinterpret_cast<int*>(schedule.list + all_tiles);
+  } else {
+    schedule.tiles = tiles;
+  }
+}
+
+// As many as fill the device once.
+int decode_splits(const Target& target, const Params& params, const Kernel& kernel) {
+  const Problem& problem = params.problem;
+  const int resident = clamped(target.shared_limit / kernel.shared_bytes, 1, kDecodeBlocksPerSm);
+  const int64_t works = int64_t{problem.batch} * problem.kv_heads *
+                        ceil_div(problem.q.max_length * params.group, kernel.rows);
+  const int keys = smaller(problem.kv.max_length, problem.window_left + problem.q.max_length);
+  return clamped<int64_t>(resident * target.multiprocessors / larger<int64_t>(works, 1), 1,
+                          larger(keys / kMinSplitKeys, 1));
+}
+
+void assign_heads(const Call& call, const Params& params, const Kernel& kernel, Schedule& schedule) {
+  const Problem& problem = params.problem;
+  if (kernel.pass == Pass::kDecode) {
+    schedule.packed_heads = params.group;
+    schedule.splits = decode_splits(call.target, params, kernel);
+    schedule.heads = problem.kv_heads * schedule.splits;
+  } else if (schedule.transposed) {
+    schedule.heads = params.gradients.dk.size[2];
+    schedule.heads_per_work = problem.heads / schedule.heads;
+  } else {
+    schedule.heads = problem.heads;
+    schedule.sharing_heads = params.group;
+  }
+}
+
+void order_works(const Call& call, const Params& params, const Kernel& kernel, Schedule& schedule) {
+  const Problem& problem = params.problem;
+  const bool bounded_left = problem.window_left < kUnbounded;
+  const bool bounded_right = problem.window_right < kUnbounded;
+  const bool uneven = bounded_left || bounded_right || params.mask ||
+                      is_ragged(params.inputs.q_rows) || is_ragged(params.inputs.kv_rows);
+  schedule.last_tile_first = schedule.transposed ? bounded_left && !bounded_right : bounded_right;
+
+  const int sum_bytes = kernel.pass == Pass::kDqDkDv ? 4 * problem.head_qk : 0;
+  const int column_bytes =
+      (2 * (problem.head_qk + problem.head_v) + sum_bytes) * schedule.heads_per_work;
+  if (uneven || dev("EVEN", 0)) {
+    schedule.cached_columns = (dev("L2", 16) << 20) / column_bytes;
+    schedule.min_section_works = dev("MINSEC", 2) * call.target.multiprocessors;
+  }
+  if (kernel.pass == Pass::kDecode) schedule.sharing_heads = schedule.heads;
+
+  // A bias is the largest thing read, so the batch entries that share one run side by side.
+  const Tensor& bias = params.inputs.bias;
+  if (bias && bias.stride[0] == 0 && bias.stride[1] != 0 && bias.stride[2] != 0 && !schedule.list) {
+    schedule.batch_fastest = true;
+    schedule.sharing_heads = problem.batch;
+    schedule.cached_columns /= problem.batch;
+  }
+  if (!schedule.list) {
+    const int columns = (schedule.transposed ? problem.q : problem.kv).max_length;
+    schedule.section_heads =
+        schedule.section_heads_for(schedule.heads * problem.batch, schedule.tiles, columns);
+  }
+  if (kernel.family == Family::kSm90 && (uneven || dev("DYN", 0)) && schedule.max_works > call.target.multiprocessors) {
+    schedule.next_work = schedule.list ? schedule.listed + 1 : call.allocate<int>(1);
+  }
+}
+
+}  // namespace
+
+Schedule schedule_for(const Call& call, const Params& params, const Kernel& kernel) {
+  Schedule schedule;
+  schedule.transposed = rows_are_keys(kernel.pass);
+  schedule.tile_rows = kernel.rows;
+  assign_heads(call, params, kernel, schedule);
+  count_works(call, params, schedule);
+  order_works(call, params, kernel, schedule);
+  return schedule;
+}
+
+Schedule schedule_queries(const Call& call, const Params& params) {
+  Schedule schedule;
+  schedule.tile_rows = QueryScratch::kAlignment;
+  schedule.heads = schedule.sharing_heads = schedule.section_heads = params.problem.heads;
+  count_works(call, params, schedule);
+  return schedule;
+}
+
+}  // namespace te_attn::flash

@@ -1,0 +1,56 @@
+// The backward tiles of the sm80 family, each list from the largest shared memory down to 99 KB.
+#include "flash/sm80/backward.cuh"
+#include "flash/sm80/bias_gradient.cuh"
+
+namespace te_attn::flash::sm80 {
+namespace {
+
+template <typename Variant, Pass kPass, int kWarps, int kStrips, int kColumns, int kBlocksPerSm = 1>
+void add() {
+  using Shape = Config<BuiltHeads, Variant, kPass, kWarps, kStrips, kColumns, kBlocksPerSm>;
+  if constexpr (kPass == Pass::kDbias) {
+    add_to_catalogue<Shape, BiasGradientStorage<Shape>>(Family::kSm80, bias_gradient_kernel<Shape>);
+  } else {
+    add_to_catalogue<Shape, BackwardStorage<Shape>>(Family::kSm80, backward_kernel<Shape>);
+  }
+}
+
+template <int kHead>
+bool add_all() {
+  if constexpr (kHead == 64) {
+    add<Plain, Pass::kDqDkDv, 8, 1, 64>();
+    add<Plain, Pass::kDq, 4, 2, 64, 2>();
+    add<Plain, Pass::kDkDv, 4, 2, 32, 2>();
+    add<Featured, Pass::kDq, 4, 1, 64, 2>();
+    add<Featured, Pass::kDkDv, 4, 1, 64, 2>();
+    add<Featured, Pass::kDbias, 8, 1, 64, 2>();
+  } else if constexpr (kHead == 128) {
+    add<Plain, Pass::kDqDkDv, 8, 1, 64>();
+    add<Plain, Pass::kDq, 4, 1, 64, 2>();
+    add<Plain, Pass::kDkDv, 4, 1, 32, 2>();
+    add<Featured, Pass::kDq, 4, 1, 32, 2>();
+    add<Featured, Pass::kDkDv, 4, 1, 32, 2>();
+    add<Featured, Pass::kDbias, 8, 1, 64>();
+  } else if constexpr (kHead == 192) {
+    add<Plain, Pass::kDq, 4, 1, 32, 2>();
+    add<Plain, Pass::kDkDv, 4, 1, 32, 2>();
+    add<Featured, Pass::kDq, 4, 1, 32, 2>();
+    add<Featured, Pass::kDkDv, 4, 1, 16, 2>();
+    add<Featured, Pass::kDbias, 4, 1, 32>();
+  } else {
+    // dk and dv do not fit the registers together.
+    add<Plain, Pass::kDq, 8, 1, 32>();
+    add<Plain, Pass::kDk, 8, 1, 32>();
+    add<Plain, Pass::kDv, 8, 1, 64>();
+    add<Featured, Pass::kDq, 4, 1, 16>();
+    add<Featured, Pass::kDk, 4, 1, 16>();
+    add<Featured, Pass::kDv, 4, 1, 16>();
+    add<Featured, Pass::kDbias, 4, 1, 32>();
+  }
+  return true;
+}
+
+const bool added = add_all<BuiltHeads::kHeadQk>();
+
+}  // namespace
+}  // namespace te_attn::flash::sm80

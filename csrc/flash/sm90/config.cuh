@@ -1,0 +1,29 @@
+// The shape of an sm90 kernel: a persistent block whose first warpgroup loads, and whose others
+// compute 64 rows each.
+#pragma once
+
+#include "flash/sm90/sync.cuh"
+#include "flash/tile/config.cuh"
+
+namespace te_attn::flash::sm90 {
+
+// How many buffers each operand has. A pass holds Q and streams K first and V second, or, when its
+// rows are keys, holds K and V and streams Q first and dO second.
+template <int kHeld, int kFirst, int kSecond, int kBias = 0, int kT = 0>
+struct Stages {
+  static constexpr int kTweak = kT;
+  static constexpr int kHeldStages = kHeld, kFirstStages = kFirst, kSecondStages = kSecond;
+  static constexpr int kBiasStages = kBias;
+};
+
+template <typename HeadSizes, typename Variant, Pass kPass, int kGroupCount, int kColumns,
+          typename Buffers>
+struct Config : TileConfig<HeadSizes, Variant, kPass, kGroupRows * kGroupCount, kColumns>, Buffers {
+  static constexpr int kGroups = kGroupCount, kThreads = (kGroups + 1) * kGroupThreads;
+  static constexpr int kConsumerWarps = kGroups * kGroupWarps;
+  static constexpr bool kCanStageBias = Buffers::kBiasStages > 0;
+  static constexpr int kProducerRegisters = kGroups == 2 ? 24 : 32;
+  static constexpr int kConsumerRegisters = kGroups == 2 ? 240 : 160;
+};
+
+}  // namespace te_attn::flash::sm90

@@ -1,0 +1,81 @@
+// What the computing warpgroups of every pass have in common, and the kernel that starts them.
+#pragma once
+
+#include "flash/sm90/producer.cuh"
+#include "flash/sm90/products.cuh"
+
+namespace te_attn::flash::sm90 {
+
+template <typename Config>
+class Consumer {
+ public:
+  TE_DEVICE Consumer(const Params& params, Storage<Config>& shared, int warp)
+      : params_(params), shared_(shared), warp_(warp), turns_(warp / kGroupWarps) {}
+
+  // This object is its pass's source of bias.
+  TE_DEVICE void add_to(const ScoreTile& tile, Fragment<Config::kColumns>& scores) const {
+    if constexpr (Config::kCanStageBias) {
+      if (params_.stages_bias) {
+        shared_.bias_ring.wait(tile_);
+        add_shared_bias<Config>(params_.constants, shared_.bias[tile_ % Config::kBiasStages],
+                                16 * warp_, scores);
+        shared_.bias_ring.release(tile_);
+        return;
+      }
+    }
+    GlobalBias<Config>{}.add_to(tile, scores);
+  }
+
+ protected:
+  TE_DEVICE int group() const { return warp_ / kGroupWarps; }
+  TE_DEVICE int row_in_tile() const { return 16 * warp_ + lane_row(); }
+  TE_DEVICE LaneRows rows_of(const Work& work, int head) const {
+    return lane_rows<Config>(params_, work, row_in_tile(), head);
+  }
+
+  TE_DEVICE static bool may_have_holes(const Side& side, int first_row) {
+    return Config::kFeatured && first_row < side.solid_from;
+  }
+
+  // Zeroes the rows that a padding mask hides, since 0 times whatever they hold might be NaN. Each
+  // group does all of it, so none waits for another.
+  template <typename... Tiles>
+  TE_DEVICE void clear_holes(const Side& side, int first_row, Tiles&... tiles) const {
+    const int row = threadIdx.x % kGroupThreads;
+    if (((row < Tiles::kRows) && ...) && !side.is_real<true>(first_row + row)) {
+      (tiles.clear_row(row), ...);
+    }
+    fence_async_proxy();
+    sync_group(group());
+  }
+
+  const Params& params_;
+  Storage<Config>& shared_;
+  const int warp_;  // among the consumers
+  const Turns<Config::kGroups> turns_;
+  uint32_t tile_ = 0;  // streamed tiles so far
+};
+
+template <typename Config, typename PassConsumer>
+__global__ void __launch_bounds__(Config::kThreads, 1)
+    attention_kernel(const __grid_constant__ Params params,
+                     const __grid_constant__ TensorMaps maps) {
+  auto& shared = shared_storage<Storage<Config>>();
+  if (threadIdx.x == 0) {
+    shared.init_barriers();
+    fence_async_proxy();
+  }
+  __syncthreads();
+  wait_for_previous_kernel();
+
+  const int warp = warp_uniform(threadIdx.x / 32);
+  if (warp < kGroupWarps) {
+    give_up_registers<Config::kProducerRegisters>();
+    Producer<Config>(params, maps, shared).run(warp);
+  } else {
+    take_registers<Config::kConsumerRegisters>();
+    PassConsumer(params, shared, warp - kGroupWarps).run();
+  }
+}
+
+}  // namespace te_attn::flash::sm90

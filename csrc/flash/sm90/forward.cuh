@@ -1,0 +1,100 @@
+// The forward on wgmma. Each step starts Q K^T for one tile and P V for the tile before, and runs
+// the softmax while P V is under way. The steps run on from one work into the next, so the tensor
+// cores stay busy while a finished work is written out.
+#pragma once
+
+#include "flash/sm90/consumer.cuh"
+#include "flash/tile/softmax.cuh"
+
+namespace te_attn::flash::sm90 {
+
+template <typename Config>
+class ForwardConsumer : public Consumer<Config> {
+  using Base = Consumer<Config>;
+  using Base::group, Base::params_, Base::rows_of, Base::shared_, Base::tile_, Base::turns_;
+  using Element = typename Config::Element;
+  using Scores = Fragment<Config::kColumns>;
+
+ public:
+  using Base::Base;
+
+  TE_DEVICE void run() {
+    for (;; ++item_) {
+      const Work& work = shared_.works.wait(item_);
+      if (!work.exists()) break;
+      TileWalk<Config> walk(params_, work, work.head);
+      shared_.held_ring[group()].wait(item_);
+      step<true>(work, walk.at_least_one_tile());
+      while (!walk.done()) step<false>(work, walk);
+    }
+    if (item_ == 0) return;
+    turns_.wait();
+    start_values();
+    turns_.pass();
+    await_products<0>(out_);
+    store_previous_work(softmax_);
+  }
+
+ private:
+  template <bool kOpensWork>
+  TE_DEVICE void step(const Work& work, TileWalk<Config>& walk) {
+    const ScoreTile tile{params_, work, rows_of(work, work.head), walk.column(), walk.needs_mask()};
+    walk.advance();
+    // The block's very first step multiplies no real values, and its result is dropped.
+    const bool has_previous = !kOpensWork || item_ > 0;
+
+    Scores scores;
+    shared_.first_ring.wait(tile_);
+    turns_.wait();
+    multiply_by_transpose<Element>(scores, shared_.held_first[item_ % Config::kHeldStages][group()],
+                                   shared_.first[tile_ % Config::kFirstStages]);
+    start_values(has_previous);
+    turns_.pass();
+
+    await_products<1>(scores);
+    shared_.first_ring.release(tile_);
+    if (walk.done()) shared_.held_ring[group()].release(item_);
+    const OnlineSoftmax<Config> previous_softmax = softmax_;
+    if (kOpensWork) softmax_ = {};
+    softmax_.update(tile, *this, scores);
+    pin(scores);
+    // This never waits. Its branch stops ptxas from moving the next wait above the exponentials.
+    if (!(Config::kTweak & 1)) shared_.works.wait(item_);
+
+    await_products<0>(out_, probs_);
+    if (has_previous) shared_.second_ring.release(tile_ - 1);
+    probs_ = to_operand<Element>(scores);
+    if (!kOpensWork) {
+      softmax_.rescale(out_);
+    } else if (has_previous) {
+      store_previous_work(previous_softmax);
+    }
+    out_is_live_ = !kOpensWork;
+
+    if (Base::may_have_holes(work.columns, tile.column)) {
+      shared_.second_ring.wait(tile_);
+      Base::clear_holes(work.columns, tile.column, shared_.second[tile_ % Config::kSecondStages]);
+    }
+    ++tile_;
+  }
+
+  TE_DEVICE void start_values(bool are_real = true) {
+    if (are_real) shared_.second_ring.wait(tile_ - 1);
+    multiply<Element>(out_, probs_, shared_.second[(tile_ - 1) % Config::kSecondStages],
+                      out_is_live_);
+  }
+
+  TE_DEVICE void store_previous_work(const OnlineSoftmax<Config>& softmax) {
+    const Work& work = shared_.works.at(item_ - 1);
+    softmax.store(params_, work, rows_of(work, work.head), out_);
+    shared_.works.release(item_ - 1);
+  }
+
+  uint32_t item_ = 0;  // works so far
+  Fragment<Config::kHeadV> out_ = {};
+  bool out_is_live_ = false;  // or else the next P V overwrites it
+  Operand<Config::kColumns> probs_ = {};
+  OnlineSoftmax<Config> softmax_;
+};
+
+}  // namespace te_attn::flash::sm90

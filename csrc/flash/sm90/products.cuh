@@ -1,0 +1,94 @@
+// A warpgroup's matrix products. Each runs in the background until it is awaited.
+#pragma once
+
+#include "flash/sm90/wgmma.cuh"
+#include "flash/tile/shared_tile.cuh"
+
+namespace te_attn::flash::sm90 {
+
+// How wgmma is told where a SharedTile lies.
+template <typename Tile>
+class Descriptor {
+ public:
+  TE_DEVICE explicit Descriptor(const Tile& tile)
+      : low_(warp_uniform(tile.address() >> 4 | Tile::kSlabBytes >> 4 << 16)) {}
+
+  // For rows and columns that are multiples of 16.
+  TE_DEVICE uint64_t at(int row, int column) const {
+    constexpr uint64_t kSwizzle128 = uint64_t{1} << 62;
+    constexpr uint64_t kEightRows = uint64_t{8 * kSlabRowBytes >> 4} << 32;
+    const uint32_t offset =
+        column / kSlabColumns * Tile::kSlabBytes + row * kSlabRowBytes + column % kSlabColumns * 2;
+    return kSwizzle128 | kEightRows | (low_ + (offset >> 4));
+  }
+
+ private:
+  uint32_t low_;
+};
+
+// Keeps the compiler from moving the fragment's reads and writes across this point.
+template <int kColumns>
+TE_DEVICE void pin(Fragment<kColumns>& fragment) {
+  fragment.for_each([](float& value, int, int) { asm volatile("" : "+f"(value)::"memory"); });
+}
+
+template <int kColumns>
+TE_DEVICE void pin(Operand<kColumns>& operand) {
+  TE_UNROLL
+  for (int i = 0; i < kColumns / 4; ++i) asm volatile("" : "+r"(operand.step[i / 4][i % 4])::"memory");
+}
+
+TE_DEVICE void begin_product() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+TE_DEVICE void end_product() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+// Waits for all products but the kRunning latest; `results` are what the finished ones wrote.
+template <int kRunning, typename... Results>
+TE_DEVICE void await_products(Results&... results) {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kRunning) : "memory");
+  (pin(results), ...);
+}
+
+// result = left * right^T
+template <typename Element, typename Left, typename Right>
+TE_DEVICE void multiply_by_transpose(Fragment<Right::kRows>& result, const Left& left,
+                                     const Right& right) {
+  const Descriptor<Left> left_at(left);
+  const Descriptor<Right> right_at(right);
+  begin_product();
+  TE_UNROLL
+  for (int summed = 0; summed < Left::kColumns; summed += 16) {
+    wgmma<Element, false>(result.value, left_at.at(0, summed), right_at.at(0, summed), summed > 0);
+  }
+  end_product();
+}
+
+// sums (+)= left * right
+template <typename Element, typename Right>
+TE_DEVICE void multiply(Fragment<Right::kColumns>& sums, Operand<Right::kRows>& left,
+                        const Right& right, bool adds = true) {
+  const Descriptor<Right> right_at(right);
+  pin(left);
+  pin(sums);
+  begin_product();
+  TE_UNROLL
+  for (int step = 0; step < Right::kRows / 16; ++step) {
+    wgmma<Element>(sums.value, left.step[step], right_at.at(16 * step, 0), adds || step > 0);
+  }
+  end_product();
+}
+
+// sums (+)= left^T * right, for one slab of each.
+template <typename Element, typename Slab>
+TE_DEVICE void multiply_transpose_by(Fragment<kSlabColumns>& sums, const Slab& left,
+                                     const Slab& right, bool adds) {
+  const Descriptor<Slab> left_at(left), right_at(right);
+  begin_product();
+  TE_UNROLL
+  for (int summed = 0; summed < Slab::kRows; summed += 16) {
+    wgmma<Element, true>(sums.value, left_at.at(summed, 0), right_at.at(summed, 0),
+                         adds || summed > 0);
+  }
+  end_product();
+}
+
+}  // namespace te_attn::flash::sm90

@@ -1,0 +1,86 @@
+// Copies by the tensor memory accelerator. One lane issues each.
+#pragma once
+
+#include "flash/sm90/sync.cuh"
+#include "flash/sm90/tensor_maps.h"
+#include "flash/tile/shared_tile.cuh"
+#include "flash/tile/work.cuh"
+
+namespace te_attn::flash::sm90 {
+
+// One head of one sequence. Rows past its end, and columns past the head size, arrive as zeros.
+class MappedRows {
+ public:
+  TE_DEVICE MappedRows(const CUtensorMap& map, const Tensor& tensor, const Side& side, int head)
+      : map_(&map),
+        first_row_(kMappedRows - side.real.end),
+        shift_(side.start + side.real.end),
+        offset_(static_cast<uint64_t>(side.entry * tensor.stride[0] + head * tensor.stride[2]) /
+                kOffsetElements) {}
+
+  // The caller has told the barrier to expect Tile::kBytes.
+  template <typename Tile>
+  TE_DEVICE void copy_to(Tile& tile, int row, Barrier& landed) const {
+    TE_UNROLL
+    for (int slab = 0; slab < Tile::kSlabs; ++slab) {
+      asm volatile(
+          "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
+          " [%0], [%1, {%2, %3, %4, %5, %6}], [%7];" ::"r"(tile.address() + slab * Tile::kSlabBytes),
+          "l"(map_), "r"(slab * kSlabColumns), "r"(first_row_ + row), "r"(shift_), "r"(offset_),
+          "r"(kMappedRows), "r"(landed.address())
+          : "memory");
+    }
+  }
+
+  template <int kColumns>
+  TE_DEVICE void prefetch(int row) const {
+    TE_UNROLL
+    for (int column = 0; column < kColumns; column += kSlabColumns) {
+      asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];" ::"l"(map_),
+                   "r"(column), "r"(first_row_ + row), "r"(shift_), "r"(offset_), "r"(kMappedRows));
+    }
+  }
+
+ private:
+  const CUtensorMap* map_;
+  int first_row_, shift_, offset_;
+};
+
+template <typename Tile>
+TE_DEVICE void copy_bias(Tile& tile, const CUtensorMap& map, int batch, int head, int query, int key,
+                         Barrier& landed) {
+  TE_UNROLL
+  for (int slab = 0; slab < Tile::kSlabs; ++slab) {
+    asm volatile(
+        "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+        " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(tile.address() + slab * Tile::kSlabBytes),
+        "l"(&map), "r"(key + slab * kSlabColumns), "r"(query), "r"(head), "r"(batch),
+        "r"(landed.address())
+        : "memory");
+  }
+}
+
+TE_DEVICE void copy_bytes(void* target, const void* source, int bytes, Barrier& landed) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
+          "r"(shared_address(target)),
+      "l"(source), "r"(bytes), "r"(landed.address())
+      : "memory");
+}
+
+TE_DEVICE void start_adding_to_global(float* target, const void* source, int bytes) {
+  asm volatile(
+      "cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;"
+      "cp.async.bulk.commit_group;" ::"l"(target),
+      "r"(shared_address(source)), "r"(bytes)
+      : "memory");
+}
+
+// Waits until this lane's additions have left shared memory.
+TE_DEVICE void await_additions_read() {
+  asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
+}
+
+TE_DEVICE void await_additions() { asm volatile("cp.async.bulk.wait_group 0;" ::: "memory"); }
+
+}  // namespace te_attn::flash::sm90

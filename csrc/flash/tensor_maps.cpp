@@ -1,0 +1,89 @@
+#include "flash/sm90/tensor_maps.h"
+
+#include <cudaTypedefs.h>
+
+#include <array>
+#include <cstdlib>
+
+#include "common/cuda_check.h"
+
+namespace te_attn::flash::sm90 {
+namespace {
+
+constexpr int kElementBytes = 2;
+constexpr uint32_t kBoxColumns = 64, kHeldBoxRows = 64;
+constexpr uint64_t kWrapStride = uint64_t{1} << 34, kLongAxis = 0x7FFF0000;
+
+// Asked of the runtime, so that the extension loads on a machine with no driver.
+PFN_cuTensorMapEncodeTiled_v12000 driver_encoder() {
+  static const auto encoder = [] {
+    void* function = nullptr;
+    check_cuda(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000,
+                                                cudaEnableDefault, nullptr),
+               "find the driver's TMA encoder");
+    return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
+  }();
+  return encoder;
+}
+
+template <size_t kRank>
+CUtensorMap encode(void* data, const std::array<uint64_t, kRank>& sizes,
+                   const std::array<uint64_t, kRank - 1>& byte_strides, uint32_t box_rows) {
+  const uint32_t box[] = {kBoxColumns, box_rows, 1, 1, 1}, unit_steps[] = {1, 1, 1, 1, 1};
+  CUtensorMap map;
+  const CUresult status = driver_encoder()(
+      &map, CU_TENSOR_MAP_DATA_TYPE_UINT16, kRank, data, sizes.data(), byte_strides.data(), box,
+      unit_steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+      CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  if (status != CUDA_SUCCESS) {
+    throw std::runtime_error("te_attn could not describe a tensor to TMA: driver error " +
+                             std::to_string(status));
+  }
+  return map;
+}
+
+uint64_t byte_stride(const Tensor& tensor, int axis) { return tensor.stride[axis] * kElementBytes; }
+
+CUtensorMap map_rows(const Tensor& tensor, uint32_t box_rows) {
+  const uint64_t width = tensor.size[3], row = byte_stride(tensor, 1);
+  return encode<5>(tensor.data, {width, kMappedRows, kLongAxis, kLongAxis, kLongAxis},
+                   {row, row, kOffsetElements * kElementBytes, kWrapStride - row}, box_rows);
+}
+
+CUtensorMap map_bias(const Tensor& bias, uint32_t box_rows) {
+  const auto size = [&](int axis) { return static_cast<uint64_t>(bias.size[axis]); };
+  return encode<4>(bias.data, {size(3), size(2), size(1), size(0)},
+                   {byte_stride(bias, 2), byte_stride(bias, 1), byte_stride(bias, 0)}, box_rows);
+}
+
+}  // namespace
+
+bool can_map(const Tensor& tensor) {
+  const uint64_t last_offset =
+      (tensor.size[0] - 1) * tensor.stride[0] + (tensor.size[2] - 1) * tensor.stride[2];
+  return last_offset / kOffsetElements < kLongAxis && byte_stride(tensor, 1) < kWrapStride;
+}
+
+bool can_map_bias(const Params& params) {
+  const Tensor& bias = params.inputs.bias;
+  const uint64_t address_bits = reinterpret_cast<uintptr_t>(bias.data) | byte_stride(bias, 0) |
+                                byte_stride(bias, 1) | byte_stride(bias, 2);
+  return bias && params.problem.bias_dtype == params.problem.dtype && bias.stride[3] == 1 &&
+         bias.stride[2] != 0 && address_bits % 16 == 0;
+}
+
+TensorMaps encode_tensor_maps(const Params& params, const Kernel& kernel) {
+  const Inputs& inputs = params.inputs;
+  const bool transposed = rows_are_keys(kernel.pass);
+  TensorMaps maps;
+  maps.held_first = map_rows(transposed ? inputs.k : inputs.q, kHeldBoxRows);
+  if (kernel.pass != Pass::kForward) {
+    maps.held_second = map_rows(transposed ? inputs.v : params.dout, kHeldBoxRows);
+  }
+  maps.first = map_rows(transposed ? inputs.q : inputs.k, kernel.columns);
+  maps.second = map_rows(transposed ? params.dout : inputs.v, kernel.columns);
+  if (params.stages_bias) maps.bias = map_bias(inputs.bias, transposed ? kernel.columns : kernel.rows);
+  return maps;
+}
+
+}  // namespace te_attn::flash::sm90

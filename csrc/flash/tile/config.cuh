@@ -1,0 +1,50 @@
+// What a kernel of either family knows at compile time.
+#pragma once
+
+#include <type_traits>
+
+#include "flash/kernel.h"
+#include "flash/tile/fragment.cuh"
+
+namespace te_attn::flash {
+
+template <typename ElementType, int kQk, int kV>
+struct Heads {
+  using Element = ElementType;
+  static constexpr int kHeadQk = kQk, kHeadV = kV;
+};
+
+template <typename HeadSizes, typename Variant, Pass kWhich, int kTileRows, int kTileColumns>
+struct TileConfig : HeadSizes, Variant {
+  static constexpr Pass kPass = kWhich;
+  static constexpr int kRows = kTileRows, kColumns = kTileColumns;
+  static constexpr bool kTransposed = rows_are_keys(kPass);
+  static constexpr bool kCanStageBias = false;
+
+  // A backward pass holds two operands and streams two: the first of each pair has q's head size
+  // and the second v's. Each gradient has the shape of the held operand that it belongs to.
+  static constexpr bool kFirstGradient = kPass == Pass::kDq || makes_dk(kPass);
+  static constexpr bool kSecondGradient = makes_dv(kPass);
+  static constexpr bool kSumsDq = kPass == Pass::kDqDkDv;
+
+  static_assert(kColumns % 16 == 0, "a product consumes 16 columns at a time");
+  static_assert(!Variant::kFeatured || 128 % kColumns == 0, "tiles must not straddle mask words");
+  static_assert(!kTransposed || QueryScratch::kAlignment % kColumns == 0,
+                "a tile of queries must stay inside its sequence's scratch");
+};
+
+template <typename Config, typename Storage, typename... Arguments>
+void add_to_catalogue(Family family, void (*function)(Arguments...)) {
+  const bool half = std::is_same_v<typename Config::Element, __half>;
+  catalogue().emplace_back(Kernel{reinterpret_cast<const void*>(function), family, Config::kPass,
+                                  Config::kFeatured, half ? DType::kFloat16 : DType::kBFloat16,
+                                  Config::kHeadQk, Config::kHeadV, Config::kRows, Config::kColumns,
+                                  Config::kThreads, sizeof(Storage), Config::kCanStageBias});
+}
+
+#ifdef TE_ATTN_ELEMENT
+// The build compiles each *_kernels.cu once for every element type and pair of head sizes.
+using BuiltHeads = Heads<TE_ATTN_ELEMENT, TE_ATTN_HEAD_QK, TE_ATTN_HEAD_V>;
+#endif
+
+}  // namespace te_attn::flash

@@ -1,0 +1,45 @@
+// The statistics of a query whose keys have all been seen.
+#pragma once
+
+#include "flash/tile/work.cuh"
+
+namespace te_attn::flash {
+
+// Adds the sink to a finished row, writes the row's statistics if asked, and returns what its
+// output is to be multiplied by: 0 if it saw nothing.
+TE_DEVICE float finish_row(const Params& params, const Side& queries, int row, int head, float max,
+                           float sum, bool writes) {
+  float top = max, weight = 1, total = sum;
+  if (params.inputs.sink) {
+    const float sink = *params.inputs.sink.at<float>(head);
+    if (!(sink <= max)) top = sink, weight = __expf(max - sink);
+    if (top != -kInfinity) total = sum * weight + __expf(sink - top);
+  }
+  if (writes) {
+    const Outputs& outputs = params.outputs;
+    const float log_total = __logf(total), lse = top + log_total;
+    *queries.statistic_of(outputs.lse, row, head) = lse;
+    if (outputs.row_max) *queries.statistic_of(outputs.row_max, row, head) = max;
+    if (outputs.lse_residual) {
+      *queries.statistic_of(outputs.lse_residual, row, head) =
+          total == 0 ? 0 : top - lse + log_total;
+    }
+  }
+  return sum == 0 ? 0 : __fdividef(weight * params.constants.keep_scale, total);
+}
+
+// The statistics of a row that is not real.
+TE_DEVICE void clear_statistics(const Params& params, const Side& queries, int row, int head) {
+  const Outputs& outputs = params.outputs;
+  *queries.statistic_of(outputs.lse, row, head) = -kInfinity;
+  if (outputs.row_max) *queries.statistic_of(outputs.row_max, row, head) = -kInfinity;
+  if (outputs.lse_residual) *queries.statistic_of(outputs.lse_residual, row, head) = 0;
+}
+
+// Where a row's splits begin in the SplitScratch.
+TE_DEVICE int64_t first_part(const Params& params, const Side& queries, int row, int head) {
+  const int64_t storage_row = int64_t{queries.entry} * params.problem.q.rows + queries.start + row;
+  return (storage_row * params.problem.heads + head) * params.schedule.splits;
+}
+
+}  // namespace te_attn::flash

@@ -1,0 +1,127 @@
+// A warp's 16 rows of a matrix, in registers. mma.sync and wgmma lay them out alike.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include <type_traits>
+
+#include "flash/tile/ptx.cuh"
+
+namespace te_attn::flash {
+
+// Lane l holds rows l / 4 and l / 4 + 8 (its two "halves"), and of every 8 columns the pair that
+// starts at 2 * (l % 4). The four lanes that share a row are a quad.
+TE_DEVICE int lane_row() { return lane_index() / 4; }
+TE_DEVICE int lane_column() { return threadIdx.x % 4 * 2; }
+
+template <int kColumns>
+struct Fragment {
+  static constexpr int kSize = kColumns / 2;
+  float value[kSize];
+
+  TE_DEVICE static constexpr int index_of(int half, int offset) {
+    return offset / 8 * 4 + half * 2 + offset % 2;
+  }
+  TE_DEVICE float& at(int half, int offset) { return value[index_of(half, offset)]; }
+  TE_DEVICE float at(int half, int offset) const { return value[index_of(half, offset)]; }
+
+  // Calls visit(element, half, offset); the element's column is lane_column() + offset.
+  template <typename Visit>
+  TE_DEVICE void for_each(Visit visit) {
+    TE_UNROLL
+    for (int i = 0; i < kSize; ++i) visit(value[i], i / 2 % 2, i / 4 * 8 + i % 2);
+  }
+};
+
+// The same rows rounded to 16 bits, as the left operand of a product: one step per 16 columns.
+template <int kColumns>
+struct Operand {
+  uint32_t step[kColumns / 16][4];
+};
+
+template <typename Element>
+TE_DEVICE uint32_t pack_pair(float low, float high) {
+  uint32_t word;
+  if constexpr (std::is_same_v<Element, __half>) {
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+  } else {
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+  }
+  return word;
+}
+
+template <typename Element>
+TE_DEVICE float2 unpack_pair(uint32_t word) {
+  if constexpr (std::is_same_v<Element, __half>) {
+    return __half22float2(reinterpret_cast<const __half2&>(word));
+  } else {
+    return {__uint_as_float(word << 16), __uint_as_float(word & 0xFFFF0000u)};
+  }
+}
+
+template <typename Element, int kColumns>
+TE_DEVICE Operand<kColumns> to_operand(const Fragment<kColumns>& fragment) {
+  Operand<kColumns> operand;
+  TE_UNROLL
+  for (int i = 0; i < kColumns / 4; ++i) {
+    operand.step[i / 4][i % 4] =
+        pack_pair<Element>(fragment.value[2 * i], fragment.value[2 * i + 1]);
+  }
+  return operand;
+}
+
+TE_DEVICE float quad_max(float value) {
+  value = fmaxf(value, __shfl_xor_sync(kAllLanes, value, 1));
+  return fmaxf(value, __shfl_xor_sync(kAllLanes, value, 2));
+}
+
+TE_DEVICE float quad_sum(float value) {
+  value += __shfl_xor_sync(kAllLanes, value, 1);
+  return value + __shfl_xor_sync(kAllLanes, value, 2);
+}
+
+// Word i of the quad's lane j trades places with word j of lane i.
+TE_DEVICE void quad_transpose(uint32_t (&words)[4]) {
+  TE_UNROLL
+  for (int bit = 1; bit <= 2; bit *= 2) {
+    const bool upper = threadIdx.x & bit;
+    TE_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      if (i & bit) continue;
+      const uint32_t received = __shfl_xor_sync(kAllLanes, upper ? words[i] : words[i + bit], bit);
+      words[i] = upper ? received : words[i];
+      words[i + bit] = upper ? words[i + bit] : received;
+    }
+  }
+}
+
+// Where one of a lane's two rows goes in global memory.
+template <typename Element>
+struct RowTarget {
+  Element* data;
+  int width;  // 0 if the row is not to be written
+  float scale;
+  bool zero;  // write zeros, whatever the registers hold
+};
+
+// Writes 16 bytes per lane straight from registers: no shared memory, so no barrier.
+template <typename Element, int kColumns>
+TE_DEVICE void store_row(const Fragment<kColumns>& fragment, int half,
+                         const RowTarget<Element>& target) {
+  TE_UNROLL
+  for (int first = 0; first < kColumns; first += 32) {
+    uint32_t words[4];
+    TE_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      words[i] = pack_pair<Element>(fragment.at(half, first + 8 * i) * target.scale,
+                                    fragment.at(half, first + 8 * i + 1) * target.scale);
+    }
+    quad_transpose(words);
+    const int column = first + 4 * lane_column();
+    const uint4 chunk = target.zero ? uint4{} : uint4{words[0], words[1], words[2], words[3]};
+    if (column < target.width) *reinterpret_cast<uint4*>(target.data + column) = chunk;
+  }
+}
+
+}  // namespace te_attn::flash

@@ -1,0 +1,68 @@
+// Single instructions that both families use.
+#pragma once
+
+#include <cstdint>
+
+#include "common/portable.h"
+
+namespace te_attn::flash {
+
+constexpr unsigned kAllLanes = 0xFFFFFFFFu;
+
+TE_DEVICE int lane_index() { return threadIdx.x % 32; }
+
+// Tells the compiler that all lanes agree, which lets it use the uniform registers.
+template <typename T>
+TE_DEVICE T warp_uniform(T value) {
+  return __shfl_sync(kAllLanes, value, 0);
+}
+
+// The lowest `count` bits, for any count.
+TE_DEVICE uint32_t low_bits(int count) { return __funnelshift_lc(kAllLanes, 0, larger(count, 0)); }
+
+TE_DEVICE float fast_exp2(float x) {
+  float y;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
+TE_DEVICE float fast_tanh(float x) {
+  float y;
+  asm("tanh.approx.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
+TE_DEVICE uint32_t shared_address(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+// Loads four 8 x 8 matrices of 16-bit elements. Lane l gives the address of row l % 8 of matrix l / 8.
+template <bool kTranspose>
+TE_DEVICE void load_matrices(uint32_t (&words)[4], uint32_t address) {
+  if constexpr (kTranspose) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+                 : "r"(address));
+  } else {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+                 : "r"(address));
+  }
+}
+
+// A kernel may be started while the one before it is finishing. Each calls this before it touches
+// global memory.
+TE_DEVICE void wait_for_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+template <typename Storage>
+TE_DEVICE Storage& shared_storage() {
+  extern __shared__ __align__(1024) unsigned char shared_bytes[];
+  return *reinterpret_cast<Storage*>(shared_bytes);
+}
+
+}  // namespace te_attn::flash

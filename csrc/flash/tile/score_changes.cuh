@@ -1,0 +1,95 @@
+// Softcap, a bias tensor and ALiBi: each a pass over the fragment behind a run-time test.
+#pragma once
+
+#include "flash/tile/score_tile.cuh"
+
+namespace te_attn::flash {
+
+// Reads a bias of any shape, strides and dtype from global memory.
+template <typename Config>
+struct GlobalBias {
+  template <int kColumns>
+  TE_DEVICE void add_to(const ScoreTile& tile, Fragment<kColumns>& scores) const {
+    if (tile.params.problem.bias_dtype == DType::kFloat32) {
+      add_as<float>(tile, scores);
+    } else {
+      add_as<typename Config::Element>(tile, scores);
+    }
+  }
+
+  template <typename Bias, int kColumns>
+  TE_DEVICE static void add_as(const ScoreTile& tile, Fragment<kColumns>& scores) {
+    constexpr int kRowAxis = Config::kTransposed ? 3 : 2, kColumnAxis = 5 - kRowAxis;
+    const Tensor& bias = tile.params.inputs.bias;
+    const ScoreConstants& constants = tile.params.constants;
+    const Bias* rows[2];
+    TE_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      rows[half] = bias.at<Bias>(tile.work.batch, tile.rows.head[half]) +
+                   smaller(tile.rows.index[half], bias.size[kRowAxis] - 1) * bias.stride[kRowAxis];
+    }
+    const int first = tile.column + lane_column(), last = bias.size[kColumnAxis] - 1;
+    const uint32_t stride = bias.stride[kColumnAxis];
+    scores.for_each([&](float& score, int half, int offset) {
+      const uint32_t column = smaller(first + offset, last);
+      const float value = static_cast<float>(rows[half][uint64_t{column} * stride]);
+      score = fmaf(value, constants.bias_scale, score * constants.product_unit);
+    });
+  }
+};
+
+// Adds a bias that has been copied to shared memory, as [queries, keys], for a warp's 16 rows.
+template <typename Config, typename BiasTile, int kColumns>
+TE_DEVICE void add_shared_bias(const ScoreConstants& constants, const BiasTile& bias, int row,
+                               Fragment<kColumns>& scores) {
+  constexpr bool kTransposed = Config::kTransposed;
+  TE_UNROLL
+  for (int column = 0; column < kColumns; column += 16) {
+    uint32_t words[4];
+    bias.template load_operand<kTransposed>(words, kTransposed ? column : row,
+                                            kTransposed ? row : column);
+    TE_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      const float2 pair = unpack_pair<typename Config::Element>(words[i]);
+      float* score = &scores.value[column / 2 + 2 * i];
+      score[0] = fmaf(pair.x, constants.bias_scale, score[0] * constants.product_unit);
+      score[1] = fmaf(pair.y, constants.bias_scale, score[1] * constants.product_unit);
+    }
+  }
+}
+
+template <int kColumns>
+TE_DEVICE void add_alibi(const ScoreTile& tile, Fragment<kColumns>& scores) {
+  float penalty[2], first_distance[2];
+  TE_UNROLL
+  for (int half = 0; half < 2; ++half) {
+    const float slope = *tile.params.inputs.slopes.at<float>(tile.work.batch, tile.rows.head[half]);
+    penalty[half] = -__fdividef(slope, tile.params.constants.unit);
+    first_distance[half] = tile.column + lane_column() - tile.rows.index[half] - tile.work.diagonal;
+  }
+  scores.for_each([&](float& score, int half, int offset) {
+    score = fmaf(penalty[half], fabsf(first_distance[half] + offset), score);
+  });
+}
+
+// Leaves tanh(scale * product / softcap), or the product with no softcap.
+template <int kColumns>
+TE_DEVICE void cap_products(const ScoreConstants& constants, Fragment<kColumns>& products) {
+  if (constants.cap_input == 0) return;
+  products.for_each([&](float& x, int, int) { x = fast_tanh(x * constants.cap_input); });
+}
+
+// Turns capped products into scores, in units of constants.unit.
+template <int kColumns, typename BiasSource>
+TE_DEVICE void add_biases(const ScoreTile& tile, const BiasSource& bias,
+                          Fragment<kColumns>& scores) {
+  const Params& params = tile.params;
+  if (params.inputs.bias) {
+    bias.add_to(tile, scores);
+  } else if (params.constants.rescales) {
+    scores.for_each([&](float& score, int, int) { score *= params.constants.product_unit; });
+  }
+  if (params.inputs.slopes) add_alibi(tile, scores);
+}
+
+}  // namespace te_attn::flash
