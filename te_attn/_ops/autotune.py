@@ -9,10 +9,9 @@ import torch
 from te_attn import _extension
 from te_attn._backends import BACKENDS
 from te_attn._backends.base import Gradients, Inputs, Outputs, PlanError
-from te_attn._ops import replay
 from te_attn._problem import Problem
 from te_attn._selection import Selection, Settings, choose, ranking, tuning
-from te_attn._selection.settings import SWITCHES
+from te_attn._selection.settings import SWITCHES, in_backward
 from te_attn._timing import device_time
 
 _MOST_UNFUSED_SCORES = 1 << 24  # beyond this it never wins, and is slow to time
@@ -28,7 +27,7 @@ def tuned_choice(
     problem, device = selection.problem, inputs.q.device
     if not _is_open(selection):
         return selection
-    if replay.is_rerun() or (inputs.q.is_cuda and torch.cuda.is_current_stream_capturing()):
+    if in_backward() or (inputs.q.is_cuda and torch.cuda.is_current_stream_capturing()):
         return selection
     description, names = _extension.describe(device), _candidates(problem, selection.eligible)
     with _lock:
