@@ -10,9 +10,10 @@ from torch import Tensor
 from te_attn._arguments.inputs import read_inputs, unread_mask_warning
 from te_attn._arguments.options import read_options
 from te_attn._arguments.qkv import read_qkv
-from te_attn._arguments.scalars import choice, warn
+from te_attn._arguments.scalars import choice
 from te_attn._arguments.scores import PreparedMask
 from te_attn._ops import attend_stored
+from te_attn._warn import warn
 
 Mask = Tensor | Sequence[Tensor | None] | PreparedMask | None
 

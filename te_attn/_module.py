@@ -11,7 +11,7 @@ from torch import Tensor
 from te_attn._arguments import options as check
 from te_attn._arguments.inputs import read_inputs, unread_mask_warning
 from te_attn._arguments.qkv import Sizes, read_qkv
-from te_attn._arguments.scalars import choice, integer, warn
+from te_attn._arguments.scalars import choice, integer
 from te_attn._backends.base import Inputs
 from te_attn._functional import Mask
 from te_attn._inference import InferenceParams, attend_cached, step_lengths
@@ -20,8 +20,13 @@ from te_attn._options import Options
 from te_attn._selection import Selection
 from te_attn._selection.record import Record
 from te_attn._selection.settings import backend_name
+from te_attn._warn import warn
 
 SOFTMAX_TYPES = ("vanilla", "off-by-one", "learnable")
+_MISSING_FEATURES = (
+    *("fp8_output", "bf16_backward"),
+    *("score_mod", "score_mod_bprop", "score_mod_tensors", "score_mod_bprop_tensors"),
+)
 
 
 class DotProductAttention(torch.nn.Module):
@@ -192,8 +197,14 @@ class DotProductAttention(torch.nn.Module):
         `checkpoint_core_attention`, `fast_zero_fill`, `pad_between_seqs` and `num_splits` change
         nothing: no backend keeps its scores, and gaps and splits are always handled.
         """
-        _refuse_fp8(fp8_output, bf16_backward)
-        _refuse_score_mod(score_mod, score_mod_bprop, score_mod_tensors, score_mod_bprop_tensors)
+        _refuse_missing_features(
+            fp8_output,
+            bf16_backward,
+            score_mod,
+            score_mod_bprop,
+            score_mod_tensors,
+            score_mod_bprop_tensors,
+        )
         if window_size is None and self.window_size[0] != -1:
             window_size = self.window_size
         options = check.read_options(
@@ -232,7 +243,7 @@ class DotProductAttention(torch.nn.Module):
             sink=None if self.softmax_type == "vanilla" else self._sink(q, sizes),
         )
         if self.tp_size > 1:
-            options = self._as_shard_of_heads(options, sizes)
+            options = self._as_shard_of_heads(options)
         if (
             options.dropout
             and self.get_rng_state_tracker is not None
@@ -259,6 +270,12 @@ class DotProductAttention(torch.nn.Module):
                 f"key_layer and value_layer have head sizes {(sizes.head_qk, sizes.head_v)}; "
                 f"expected kv_channels, {expected}"
             )
+        # Transformer Engine takes any number of query heads. A shard must know its place.
+        if self.tp_size > 1 and sizes.heads != self._local_heads:
+            raise ValueError(
+                f"query_layer has {sizes.heads} heads; "
+                f"expected num_attention_heads // tp_size, {self._local_heads}"
+            )
         if sizes.kv_heads != self.num_gqa_groups_per_partition:
             raise ValueError(
                 f"key_layer has {sizes.kv_heads} heads; "
@@ -271,16 +288,11 @@ class DotProductAttention(torch.nn.Module):
         # Transformer Engine creates it on the GPU, so its callers may never have moved the module.
         return self.softmax_offset.to(q.device)
 
-    def _as_shard_of_heads(self, options: Options, sizes: Sizes) -> Options:
+    def _as_shard_of_heads(self, options: Options) -> Options:
         if self.tp_group is None:
             raise RuntimeError(
                 f"tp_size is {self.tp_size} and there is no tp_group; "
                 "call set_tensor_parallel_group first"
-            )
-        if sizes.heads != self._local_heads:
-            raise ValueError(
-                f"query_layer has {sizes.heads} heads; "
-                f"expected num_attention_heads // tp_size, {self._local_heads}"
             )
         return options._replace(head_offset=self._head_offset, total_heads=self.num_attention_heads)
 
@@ -322,16 +334,8 @@ class DotProductAttention(torch.nn.Module):
         )
 
 
-def _refuse_fp8(fp8_output: bool, bf16_backward: bool) -> None:
-    if fp8_output or bf16_backward:
-        name = "fp8_output" if fp8_output else "bf16_backward"
-        raise ValueError(f"{name} is set; expected False, as te_attn has no FP8 attention")
-
-
-def _refuse_score_mod(forward: Any, backward: Any, tensors: Any, backward_tensors: Any) -> None:
-    if forward is None and backward is None and tensors is None and backward_tensors is None:
-        return
-    raise ValueError(
-        "score_mod, score_mod_bprop or their tensors are set; expected None, as te_attn does not "
-        "support them. softcap, core_attention_bias and attention_mask cover their usual uses"
-    )
+def _refuse_missing_features(*values: Any) -> None:
+    for name, value in zip(_MISSING_FEATURES, values, strict=True):
+        if value:
+            feature = "score_mod" if "score" in name else "FP8 attention"
+            raise ValueError(f"{name} is set; expected its default, as te_attn has no {feature}")

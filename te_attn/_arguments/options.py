@@ -7,9 +7,10 @@ from typing import Any
 
 import torch
 
-from te_attn._arguments.scalars import choice, integer, real, warn
+from te_attn._arguments.scalars import choice, integer, real
 from te_attn._options import Options
 from te_attn._selection.settings import backend_name
+from te_attn._warn import warn
 
 FORMATS = ("sbhd", "bshd", "thd")
 MASK_TYPES = (

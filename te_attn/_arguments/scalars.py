@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import numbers
 import operator
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -53,12 +52,3 @@ def tensor(name: str, value: object, device: torch.device | None = None) -> Tens
 
 def described(value: object) -> str:
     return "None" if value is None else f"of type {type(value).__name__}"
-
-
-def warn(message: str) -> None:
-    warnings.warn(message, stacklevel=4)
-
-
-# What torch.compiler.assume_constant_result does, without the second that importing it takes. The
-# compiler then warns while it traces, where it would otherwise break the graph.
-warn._dynamo_marked_constant = True  # type: ignore[attr-defined]

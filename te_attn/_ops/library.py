@@ -141,7 +141,7 @@ def call_backward(
     dout: Tensor | None,
     dlse: Tensor | None,
 ) -> list[Tensor | None]:
-    """The needed gradients of the first five tensors; `results` are the op's, but the row maxima."""
+    """The needed gradients of the first five tensors; `results` lacks the row maxima."""
     dout = torch.zeros_like(results[0]) if dout is None else dout
     dlse = dlse if options.return_lse else None
     gradients = torch.ops.te_attn.attention_backward(

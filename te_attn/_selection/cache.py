@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import threading
-import warnings
 from functools import lru_cache
 
 import torch
@@ -15,6 +14,7 @@ from te_attn._problem import Problem
 from te_attn._selection import log, tuning
 from te_attn._selection.selector import NoBackendError, Selection, select
 from te_attn._selection.settings import SWITCHES, Settings
+from te_attn._warn import warn
 
 MAX_REMEMBERED = 1024
 
@@ -90,4 +90,4 @@ def _warn_once(cause: str, message: str) -> None:
         is_new = key not in _warned
         _warned.add(key)
     if is_new:
-        warnings.warn(message, stacklevel=2)
+        warn(message)

@@ -27,7 +27,7 @@ class _Side(NamedTuple):
 
     def restore(self, values: Tensor, tokens: int, fill: float) -> Tensor:
         """[batch, heads, rows, d] as [batch, rows, heads, d], or as [1, tokens, heads, d]."""
-        values = values.transpose(1, 2)
+        values = values.transpose(1, 2).masked_fill(~self.real[..., None, None], fill)
         if self.storage is None:
             return values
         index = self.storage.masked_fill(~self.real, tokens).flatten()

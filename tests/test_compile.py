@@ -1,0 +1,183 @@
+"""torch.compile, torch.export, fake tensors and the op's registration, on every backend."""
+
+import io
+from functools import partial
+
+import pytest
+import torch
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+
+import te_attn
+from harness import Call, Case, check, make_data, packed, targets
+
+every_backend = targets.on(targets.BACKENDS)
+CLOSE = {"rtol": 2**-6, "atol": 2e-3}  # up to the order of atomic sums
+
+CASES = {
+    "plain": Case(64, 64, format="sbhd", mask_type="causal", kv_heads=2),
+    "packed_qkv": Case(64, 64, packing="3hd", declared=True, window=(9, 3), bias_type="alibi"),
+    "thd": packed((20, 45), gap=16, tail=3, packing="h2d", declared=True, lse=True),
+    "padded": Case(24, 24, mask_type="padding", lengths_q=(24, 9), lengths_kv=(24, 9)).but(
+        padding="left", softmax_type="learnable", max_logit=True, softcap=9.0
+    ),
+    "biased": Case(24, 40, mask_type="arbitrary", prepared=True, bias_type="post_scale_bias").but(
+        bias_axes="1hqk", scale=0.2
+    ),
+}
+
+
+@pytest.fixture(autouse=True)
+def _fresh_compiler():
+    torch.compiler.reset()
+
+
+def leaf(target, length=64):
+    """q, k and v in one tensor."""
+    shape = (3, 2, length, 4, 64)
+    return torch.randn(shape, dtype=torch.bfloat16, device=target.device, requires_grad=True)
+
+
+def results(function, qkv):
+    out = function(*qkv)
+    return out, torch.autograd.grad(out.float().square().sum(), qkv)[0]
+
+
+def layer(**keywords):
+    return te_attn.DotProductAttention(4, 64, qkv_format="bshd", **keywords)
+
+
+@every_backend
+def test_one_graph_serves_every_length(target):
+    module, compiler = layer(), "inductor" if target.is_gpu else "aot_eager"
+    compiled = torch.compile(module, fullgraph=True, dynamic=True, backend=compiler)
+    with target.active():
+        results(compiled, leaf(target, 96))
+        for length in (96, 64, 128):
+            qkv = leaf(target, length)
+            with torch.compiler.set_stance("fail_on_recompile"):
+                got = results(compiled, qkv)
+            assert module.last_selection.backend == target.backend
+            assert module.last_selection.problem.seq_q == length
+            torch.testing.assert_close(got, results(module, qkv), **CLOSE)
+
+
+def test_one_graph_serves_every_packed_batch():
+    compiled = torch.compile(te_attn.attention, fullgraph=True, dynamic=True, backend="aot_eager")
+    cases = [packed(lengths, dtype="fp32") for lengths in [(9, 20), (30, 5, 7), (3, 3, 11, 2, 8)]]
+    check(cases[0], targets.AUTO_CPU, attention=compiled)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        check(cases[1:], targets.AUTO_CPU, attention=compiled)
+
+
+@every_backend
+@pytest.mark.parametrize("name", CASES)
+def test_every_argument_compiles(target, name):
+    compiled = torch.compile(te_attn.attention, fullgraph=True, dynamic=True, backend="aot_eager")
+    check(CASES[name], target, attention=compiled)
+
+
+def test_overrides_act_on_a_compiled_module_without_recompiling(monkeypatch):
+    targets.FLASH_CPU.require()
+    counter, modules = CompileCounterWithBackend("aot_eager"), [layer(), layer()]
+    compiled = [torch.compile(module, fullgraph=True, backend=counter) for module in modules]
+    qkv = leaf(targets.FLASH_CPU)
+    monkeypatch.setenv("NVTE_FLASH_ATTN", "0")
+    compiled[0](*qkv)
+    with te_attn.use_backend("flash"):
+        compiled[1](*qkv)
+    assert [module.last_selection.backend for module in modules] == ["unfused", "flash"]
+    monkeypatch.setenv("NVTE_UNFUSED_ATTN", "0")
+    with pytest.raises(te_attn.NoBackendError):
+        compiled[0](*qkv)
+    assert counter.frame_count == 1
+
+
+def test_warnings_do_not_break_the_graph():
+    compiled = torch.compile(layer(), fullgraph=True, backend="eager")
+    with pytest.warns(UserWarning, match="attention_mask is not read"):
+        compiled(*leaf(targets.AUTO_CPU), torch.zeros(64, 64, dtype=torch.bool))
+
+
+@every_backend
+@pytest.mark.parametrize("compiles", [False, True], ids=["eager", "compiled"])
+@pytest.mark.parametrize("saves", [False, True], ids=["recomputed", "saved"])
+def test_selective_checkpointing(target, saves, compiles):
+    module = layer(attention_dropout=0.2)
+    saved = [torch.ops.te_attn.attention.default] if saves else []
+    contexts = partial(create_selective_checkpoint_contexts, saved)
+
+    def block(q, k, v):
+        return module(q * 2, k, v) * 2
+
+    def wrapped(*qkv):
+        return checkpoint(block, *qkv, use_reentrant=False, context_fn=contexts)
+
+    if compiles:
+        wrapped = torch.compile(wrapped, fullgraph=True, backend="aot_eager")
+    with target.active():
+        qkv, runs = leaf(target), []
+        for function in (block, wrapped):
+            torch.manual_seed(0)
+            runs.append(results(function, qkv))
+    torch.testing.assert_close(*runs, **CLOSE)
+
+
+@every_backend
+@pytest.mark.parametrize("strict", [False, True])
+def test_exported_module_is_saved_loaded_and_trained_at_another_length(target, strict):
+    target.require()
+    module, length = layer(window_size=(20, 0)), torch.export.Dim("length", min=2, max=1 << 20)
+    example = tuple(tensor.clone() for tensor in leaf(target, 96).detach())
+    program = torch.export.export(module, example, dynamic_shapes=[{1: length}] * 3, strict=strict)
+    torch.export.save(program, file := io.BytesIO())
+    file.seek(0)
+    with target.active():
+        qkv = leaf(target)
+        loaded = torch.export.load(file).module()
+        torch.testing.assert_close(results(loaded, qkv), results(module, qkv), **CLOSE)
+
+
+class OpArguments(TorchDispatchMode):
+    def __torch_dispatch__(self, function, types, arguments=(), keywords=None):
+        if function is torch.ops.te_attn.attention.default:
+            self.seen = arguments
+        return function(*arguments, **keywords or {})
+
+
+@every_backend
+@pytest.mark.parametrize("name", ["plain", "thd", "biased"])
+def test_opcheck(target, name):
+    case = CASES[name].but(garbage="0", lse=True)
+    with target.active():
+        with OpArguments() as mode:
+            try:
+                Call(case, make_data(case, target.device)).raw()
+            except te_attn.NoBackendError:
+                if target.backend == "fused":
+                    pytest.skip("fused declines this case")
+                raise
+        report = torch.library.opcheck(torch.ops.te_attn.attention.default, mode.seen, **CLOSE)
+    assert set(report.values()) == {"SUCCESS"}
+
+
+@pytest.mark.parametrize("kind", ["meta", "fake"])
+def test_tensors_without_values_give_the_real_shapes(kind):
+    def shapes(device):
+        module = layer(softmax_type="learnable", attention_dropout=0.1, return_max_logit=True)
+        qkv = torch.empty(2, 8, 3, 4, 64, dtype=torch.float16, device=device, requires_grad=True)
+        mask = torch.zeros(2, 1, 1, 8, dtype=torch.bool, device=device)
+        out, max_logit = module(
+            qkv_layer=qkv,
+            attention_mask=mask,
+            attn_mask_type="padding",
+            core_attention_bias_type="alibi",
+        )
+        gradients = torch.autograd.grad(out.sum(), (qkv, module.softmax_offset))
+        return [(each.shape, each.stride(), each.dtype) for each in (out, max_logit, *gradients)]
+
+    expected = shapes("cpu")
+    with torch.device("meta") if kind == "meta" else FakeTensorMode():
+        assert shapes("meta" if kind == "meta" else "cpu") == expected

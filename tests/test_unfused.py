@@ -1,0 +1,97 @@
+"""The unfused backend's tiling, and the op's internal level: shards, pages and mixed formats."""
+
+import pytest
+import torch
+
+from harness import Case, check, packed, targets
+from te_attn import _ops
+from te_attn._backends.base import Inputs, Outputs, Rows
+from te_attn._backends.unfused import passes, tiling
+
+pytestmark = targets.on([targets.UNFUSED_CPU, targets.UNFUSED_GPU])
+SMALL = {"head_qk": 8, "head_v": 8, "kv_heads": 2, "dtype": "fp32", "lse": True, "max_logit": True}
+BIASED = {"bias_type": "post_scale_bias"}
+
+
+@pytest.mark.parametrize("budget", [1, 700, 9000])
+def test_any_budget_gives_the_same_results(target, budget, monkeypatch):
+    monkeypatch.setitem(tiling.BUDGET, target.device, budget)
+    lengths = {"lengths_q": (21, 4, 0), "lengths_kv": (30, 9, 3)}
+    cases = [
+        Case(21, 30, mask_type="causal_bottom_right", window=(5, 0), dropout=0.2, **BIASED),
+        Case(30, 11, mask_type="causal_bottom_right", softmax_type="learnable", format="sbhd"),
+        Case(30, 11, window=(2, 3), bottom_right=False, bias_axes="11q1", **BIASED),
+        Case(21, 30, 3, mask_type="padding_causal_bottom_right", padding="holes", **lengths),
+        packed((21, 0, 2, 9), (5, 3, 0, 17), gap=4, tail=3, dropout=0.2, bias_type="alibi"),
+        *(packed((21, 1, 9), bias_axes=axes, **BIASED) for axes in ("bhqk", "1h1k", "b1q1")),
+        packed((21, 1, 9), max_seqlen=False, deterministic=True, softmax_type="learnable"),
+    ]
+    check([case.but(**SMALL) for case in cases], target)
+
+
+def test_packed_work_does_not_grow_with_the_number_of_sequences(target, monkeypatch):
+    scores, softmax_step = [], passes.Pass.softmax_step
+
+    def counted(*arguments):
+        step, probs = softmax_step(*arguments)
+        scores.append(probs.numel())
+        return step, probs
+
+    monkeypatch.setattr(passes.Pass, "softmax_step", counted)
+    check(packed((100, *[2] * 50), max_seqlen=False, train=False, **SMALL), target)
+    assert 0 < sum(scores) <= 4 * 2 * 200**2  # heads x 2 x tokens^2
+
+
+def ints(target, *values):
+    return torch.tensor(values, dtype=torch.int32, device=target.device)
+
+
+def test_shards_of_keys_add_up_to_the_whole(target):
+    q, k, v, dout = torch.randn(4, 2, 24, 4, 8, device=target.device)
+    options = _ops.Options(window=(9, 0), bias_type="alibi", dropout=0.3, backend="unfused")
+    whole = Inputs(q, k, v, seed=_ops.draw_seed(q.device))
+    outputs, _ = _ops.forward(whole, options)
+    expected = _ops.backward(whole, options, outputs, dout, None, "unfused")
+
+    # The second sequence's last two heads and last 14 queries, against two halves of the keys.
+    options = options._replace(batch_offset=1, head_offset=2, total_heads=4)
+    outside = Outputs(outputs.out[1:, 10:, 2:], outputs.lse[1:, 2:, 10:].contiguous())
+    out, dq = 0, 0
+    for first in (0, 12):
+        shard = whole._replace(
+            q=q[1:, 10:, 2:],
+            k=k[1:, first : first + 12, 2:],
+            v=v[1:, first : first + 12, 2:],
+            q_rows=Rows(offsets=ints(target, 10)),
+            kv_rows=Rows(offsets=ints(target, first)),
+        )
+        part, _ = _ops.forward(shard, options)
+        out = out + part.out * (part.lse - outside.lse).exp().mT[..., None]
+        dq = dq + _ops.backward(shard, options, outside, dout[1:, 10:, 2:], None, "unfused").dq
+    torch.testing.assert_close((out, dq), (outside.out, expected.dq[1:, 10:, 2:]))
+
+
+@pytest.mark.parametrize("q_format", ["bshd", "sbhd", "thd"])
+@pytest.mark.parametrize("kv_format", ["bshd", "thd", "paged"])
+def test_formats_may_differ(target, q_format, kv_format):
+    q = torch.randn(2, 3, 4, 8, device=target.device, requires_grad=True)
+    kv = torch.randn(2, 2, 12, 2, 8, device=target.device, requires_grad=True)
+    dense = Inputs(q, *kv, Rows(ints(target, 0, 3, 5)), Rows(ints(target, 0, 12, 18)))
+    options = _ops.Options(window=(-1, 0), bottom_right=True, backend="unfused")
+
+    inputs = dense
+    if q_format == "thd":
+        inputs = inputs._replace(q=q.view(1, 6, 4, 8))
+    if kv_format == "thd":
+        inputs = inputs._replace(k=kv[0].view(1, 24, 2, 8), v=kv[1].view(1, 24, 2, 8))
+    if kv_format == "paged":
+        k, v = kv.view(2, 6, 4, 2, 8).flip(1)
+        table = ints(target, [5, 4, 3], [2, 1, 99])  # the last page is never needed
+        inputs = inputs._replace(k=k, v=v, page_table=table)
+
+    def results(inputs, options):
+        out = _ops.attend(inputs, options).out.reshape(q.shape)
+        return out, torch.autograd.grad(out.square().sum(), (q, kv))
+
+    mixed = options._replace(q_format=q_format, kv_format=kv_format)
+    torch.testing.assert_close(results(inputs, mixed), results(dense, options))
