@@ -204,3 +204,17 @@ def test_mask_changed_before_the_backward_is_an_error():
     mask.zero_()
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         out.sum().backward()
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_prepared_mask_serves_many_layers_until_it_changes(device):
+    mask = torch.rand(200, 200, device=device) < 0.5
+    prepared = te_attn.prepare_mask(mask)
+    for heads in (1, 3):
+        layer = te_attn.DotProductAttention(heads, 64, attn_mask_type="arbitrary", backend="flash")
+        qkv = torch.randn(3, 200, 2, heads, 64, device=device).bfloat16()
+        assert torch.equal(layer(*qkv, prepared), layer(*qkv, mask))
+    assert (prepared._packed is not None) == (device == "cuda")
+    mask[0] = False
+    with pytest.raises(ValueError, match="changed in place after prepare_mask"):
+        layer(*qkv, prepared)

@@ -10,7 +10,7 @@ from torch import Tensor
 from te_attn._arguments.qkv import Sizes
 from te_attn._arguments.rows import boolean
 from te_attn._arguments.scalars import tensor
-from te_attn._backends import BACKENDS
+from te_attn._backends.flash import pack_mask
 from te_attn._ops.layout import statistics_dtype
 
 
@@ -18,7 +18,7 @@ class PreparedMask:
     """What `prepare_mask` returns."""
 
     def __init__(self, mask: Tensor, packed: Tensor | None) -> None:
-        self._mask, self._packed = mask, packed
+        self._mask, self._packed, self._version = mask, packed, _version_of(mask)
 
     def __repr__(self) -> str:
         return f"PreparedMask(shape={list(self._mask.shape)}, device={self._mask.device})"
@@ -31,18 +31,24 @@ def prepare_mask(mask: Tensor) -> PreparedMask:
     change while the result is in use.
     """
     mask = _four_axes("mask", boolean("mask", mask, None))
-    can_pack = mask.is_cuda and type(mask) is Tensor and not torch.compiler.is_compiling()
-    if not can_pack or "flash" not in BACKENDS:
-        return PreparedMask(mask, None)
-    from te_attn._backends.flash import pack_mask
+    can_pack = type(mask) is Tensor and not torch.compiler.is_compiling()
+    return PreparedMask(mask, pack_mask(mask) if can_pack else None)
 
-    with torch.cuda.device(mask.device):
-        return PreparedMask(mask, pack_mask(mask))
+
+def _version_of(mask: Tensor) -> int | None:
+    """torch's count of in-place changes, where it keeps one."""
+    return None if torch.compiler.is_compiling() or mask.is_inference() else mask._version
 
 
 def read_mask(value: Any, device: torch.device) -> tuple[Tensor, Tensor | None]:
     """An arbitrary mask with four axes, and its packed form if it was prepared."""
     if isinstance(value, PreparedMask):
+        version = _version_of(value._mask)
+        if version is not None and value._version not in (None, version):
+            raise ValueError(
+                "attention_mask was changed in place after prepare_mask; "
+                "expected it to be prepared again"
+            )
         return tensor("attention_mask", value._mask, device), value._packed
     if value is None:
         raise ValueError("attention_mask is None; attn_mask_type 'arbitrary' expects a tensor")
