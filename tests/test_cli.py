@@ -49,11 +49,29 @@ def test_explain_falls_to_unfused_with_reasons(capsys, line):
     assert all(reasons for name, reasons in answer["refusals"].items() if name != "unfused")
 
 
+@pytest.mark.parametrize(
+    ("line", "flash", "fused"),
+    [
+        ("--arch sm90", [], []),
+        ("--arch sm90 --dtype fp32 --head-dim 20", ["bfloat16"], ["bfloat16", "multiple of 8"]),
+        ("--arch sm86 --head-dim 512", ["up to 256"], ["up to 128"]),
+        ("--arch sm86 --format thd --deterministic", [], ["nondeterministic", "bshd"]),
+        ("--arch sm75", ["sm80"], ["sm80"]),
+        ("--arch cpu", [], ["bfloat16", "sm80"]),
+    ],
+)
+def test_explain_says_what_would_unlock_a_backend(capsys, line, flash, fused):
+    unlock = explain(capsys, line)[1]["unlock"]
+    for name, words in (("flash", flash), ("fused", fused), ("unfused", [])):
+        assert all(word in advice for word, advice in zip(words, unlock[name], strict=True))
+
+
 def test_explain_reads_the_environment(monkeypatch, capsys):
     monkeypatch.setenv("NVTE_UNFUSED_ATTN", "0")
     status, answer = explain(capsys, "--arch sm75")
     assert (status, answer["backend"]) == (1, None)
     assert answer["refusals"]["unfused"] == ["NVTE_UNFUSED_ATTN=0"]
+    assert answer["unlock"]["unfused"] == ["unset NVTE_UNFUSED_ATTN"]
 
 
 @pytest.mark.parametrize("line", ["--arch gpu", "--dtype int8", "--seq-len 0", "--backend fast"])

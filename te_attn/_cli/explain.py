@@ -13,6 +13,7 @@ from te_attn._cli import shape
 from te_attn._device import Device, made_up_device
 from te_attn._problem import Problem
 from te_attn._selection import NoBackendError, Selection, choose, current_settings, select
+from te_attn._selection.remedies import remedies
 from te_attn._selection.settings import backend_name
 
 
@@ -23,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--inference", action="store_true", help="no gradients are needed")
     add("--padding-mask", action="store_true", help="padding comes as a mask, not as cu_seqlens")
     add("--max-logit", action="store_true", help="return_max_logit is set")
-    add("--json", action="store_true", help="print backend, reason and refusals as JSON")
+    add("--json", action="store_true", help="print backend, reason, refusals and unlock as JSON")
     shape.add_arguments(parser, "the call")
 
 
@@ -44,12 +45,16 @@ def run(arguments: argparse.Namespace) -> int:
         answer = error
 
     selection = answer if isinstance(answer, Selection) else None
+    advice = {name: remedies(name, problem, device, settings) for name in answer.refusals}
     if arguments.json:
         reason = selection.reason if selection else str(answer).splitlines()[0]
         fields = {"backend": selection and selection.backend, "reason": reason}
-        print(json.dumps(fields | {"refusals": answer.refusals}, indent=2))
+        print(json.dumps(fields | {"refusals": answer.refusals, "unlock": advice}, indent=2))
     else:
         print(f"{_describe(problem)}, on {device.name}\n\n{answer}")
+        lines = [f"To unlock {name}: {'; '.join(todo)}." for name, todo in advice.items() if todo]
+        if lines:
+            print("", *lines, sep="\n")
     return 0 if selection else 1
 
 
