@@ -16,8 +16,11 @@ void LaneVectors::prepare(const TileMath& math, int lanes) {
 void LaneVectors::dot_with(const TileMath& math, const float* keys, int depth,
                            Scores result) const {
   if (result.lanes <= kThinLanes) return math.multiply_thin(keys, rows[0], rows.stride(), result);
-  math.multiply({result.keys, result.lanes, depth, keys, rows.stride(), 1, columns_[0], kTile,
-                 result.data, kTile});
+  // Short sums round less, and their operands stay in the first-level cache.
+  for (int done = 0; done < depth; done += kTile) {
+    math.multiply({result.keys, result.lanes, smaller(depth - done, kTile), keys + done,
+                   rows.stride(), 1, columns_[done], kTile, result.data, kTile, done > 0});
+  }
 }
 
 void QueryTile::load(const Call& call, Lanes source) {
