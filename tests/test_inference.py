@@ -1,8 +1,7 @@
 """Decoding with `InferenceParams` gives what one forward over the whole sequences gives."""
 
 import math
-import subprocess
-import sys
+import runpy
 from pathlib import Path
 
 import pytest
@@ -251,7 +250,6 @@ def test_bad_arguments_are_named(change, message):
         te_attn.InferenceParams(2, 16, **(arguments | change))
 
 
-def test_the_example_runs():
-    example = Path(__file__).parents[1] / "docs/examples/decode.py"
-    printed = subprocess.run([sys.executable, example], capture_output=True, text=True, check=True)
-    assert "matches the full forward" in printed.stdout
+def test_the_example_runs(capsys):
+    runpy.run_path(str(Path(__file__).parents[1] / "docs/examples/decode.py"))["main"]()
+    assert "matches the full forward" in capsys.readouterr().out

@@ -1,0 +1,189 @@
+"""Drop-ins for the functions of flash-attn 2.
+
+Causal masks, windows and ALiBi align the last query with the last key, and heads stay separate in
+the output. `return_attn_probs` gives `(out, lse, None)`: the probabilities are never stored.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from te_attn import attention
+from te_attn.integrations._flash_attn_cache import flash_attn_with_kvcache
+from te_attn.integrations._flash_attn_calls import (
+    CacheCall,
+    as_flash_attn_lse,
+    check_caches,
+    indices,
+    score_keywords,
+)
+
+__all__ = [
+    "flash_attn_func",
+    "flash_attn_kvpacked_func",
+    "flash_attn_qkvpacked_func",
+    "flash_attn_varlen_func",
+    "flash_attn_varlen_kvpacked_func",
+    "flash_attn_varlen_qkvpacked_func",
+    "flash_attn_with_kvcache",
+]
+
+_DENSE = {"qkv_format": "bshd"}
+
+
+def flash_attn_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Sequence[int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    """q, k and v are [batch, seq, heads, d]."""
+    tensors = {"query_layer": q, "key_layer": k, "value_layer": v}
+    scores = (softmax_scale, causal, window_size, softcap, alibi_slopes)
+    return _attend(tensors, _DENSE, scores, dropout_p, deterministic, return_attn_probs)
+
+
+def flash_attn_qkvpacked_func(
+    qkv: Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Sequence[int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    """qkv is [batch, seq, 3, heads, d]."""
+    tensors = {"qkv_layer": qkv}
+    scores = (softmax_scale, causal, window_size, softcap, alibi_slopes)
+    return _attend(tensors, _DENSE, scores, dropout_p, deterministic, return_attn_probs)
+
+
+def flash_attn_kvpacked_func(
+    q: Tensor,
+    kv: Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Sequence[int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    """q is [batch, seq, heads, d], and kv [batch, seq, 2, heads, d]."""
+    tensors = {"query_layer": q, "kv_layer": kv}
+    scores = (softmax_scale, causal, window_size, softcap, alibi_slopes)
+    return _attend(tensors, _DENSE, scores, dropout_p, deterministic, return_attn_probs)
+
+
+def flash_attn_varlen_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Sequence[int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+    block_table: Tensor | None = None,
+) -> Any:
+    """q, k and v are [tokens, heads, d]. With a table, k and v are [pages, page size, heads, d]."""
+    tensors = {"query_layer": q, "key_layer": k, "value_layer": v, "block_table": block_table}
+    layout = _packed(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
+    scores = (softmax_scale, causal, window_size, softcap, alibi_slopes)
+    return _attend(tensors, layout, scores, dropout_p, deterministic, return_attn_probs)
+
+
+def flash_attn_varlen_qkvpacked_func(
+    qkv: Tensor,
+    cu_seqlens: Tensor,
+    max_seqlen: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Sequence[int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    """qkv is [tokens, 3, heads, d]."""
+    tensors = {"qkv_layer": qkv}
+    layout = _packed(cu_seqlens, cu_seqlens, max_seqlen, max_seqlen)
+    scores = (softmax_scale, causal, window_size, softcap, alibi_slopes)
+    return _attend(tensors, layout, scores, dropout_p, deterministic, return_attn_probs)
+
+
+def flash_attn_varlen_kvpacked_func(
+    q: Tensor,
+    kv: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Sequence[int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    """q is [tokens, heads, d], and kv [tokens, 2, heads, d]."""
+    tensors = {"query_layer": q, "kv_layer": kv}
+    layout = _packed(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
+    scores = (softmax_scale, causal, window_size, softcap, alibi_slopes)
+    return _attend(tensors, layout, scores, dropout_p, deterministic, return_attn_probs)
+
+
+def _packed(cu_q: Tensor, cu_kv: Tensor, longest_q: int, longest_kv: int) -> dict[str, Any]:
+    return {
+        "qkv_format": "thd",
+        "cu_seqlens_q": cu_q,
+        "cu_seqlens_kv": cu_kv,
+        "max_seqlen_q": longest_q,
+        "max_seqlen_kv": longest_kv,
+    }
+
+
+def _attend(
+    tensors: dict[str, Any],
+    layout: dict[str, Any],
+    scores: tuple[Any, ...],
+    dropout: float,
+    deterministic: bool,
+    return_lse: bool,
+) -> Any:
+    keywords = score_keywords("no_mask" if layout is _DENSE else "padding", *scores)
+    keywords.update(layout, attention_dropout=dropout, return_lse=return_lse)
+    if (block_table := tensors.pop("block_table", None)) is not None:
+        q, k, v = tensors.values()
+        check_caches(k, v, q)
+        table = indices("block_table", block_table, (len(layout["cu_seqlens_q"]) - 1, -1), q.device)
+        result = CacheCall.checked(q, k, v, table, **keywords).run()
+    else:
+        result = attention(**tensors, deterministic=deterministic, **keywords)
+    heads = next(iter(tensors.values())).size(-2)
+    out = result[0] if return_lse else result
+    out = out.unflatten(-1, (heads, out.size(-1) // heads))
+    return (out, as_flash_attn_lse(result[1]), None) if return_lse else out

@@ -1,0 +1,135 @@
+"""A drop-in for `torch.nn.functional.scaled_dot_product_attention`."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.attention.bias import CausalBias, CausalVariant
+
+from te_attn import attention
+from te_attn.integrations._band import CAUSAL, FULL
+
+__all__ = ["scaled_dot_product_attention"]
+
+
+def scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """Attention over [..., heads, length, head size], with torch's conventions.
+
+    True in a boolean `attn_mask` shows a key, and a floating-point one is added to the scores.
+    `is_causal` aligns the first query with the first key. A row that sees no key gives zeros.
+    """
+    _check_tensors(query=query, key=key, value=value)
+    leading, kv_heads = _leading_shape(query, key, value, enable_gqa)
+    *batch, heads = leading or (1,)
+    scores = (*batch, heads, query.size(-2), key.size(-2))
+    out = attention(
+        _as_bshd(query, batch, heads),
+        _as_bshd(key, batch, kv_heads),
+        _as_bshd(value, batch, kv_heads),
+        qkv_format="bshd",
+        attention_type="cross",
+        attention_dropout=0.0 if dropout_p == 1 else dropout_p,
+        softmax_scale=scale,
+        **_mask_keywords(attn_mask, is_causal, scores),
+    )
+    out = out.unflatten(-1, (heads, value.size(-1))).transpose(1, 2)
+    out = out.reshape(*leading, *out.shape[-2:])
+    return out * 0 if dropout_p == 1 else out
+
+
+def _check_tensors(**tensors: Tensor) -> None:
+    for name, tensor in tensors.items():
+        if not isinstance(tensor, Tensor):
+            raise TypeError(f"{name} must be a tensor, got {type(tensor).__name__}")
+        if tensor.is_nested:
+            raise TypeError(
+                f"{name} is a nested tensor; give its values and offsets to te_attn.attention "
+                'with qkv_format="thd"'
+            )
+        if tensor.dim() < 2:
+            raise ValueError(f"{name} must have at least 2 axes, got shape {tuple(tensor.shape)}")
+
+
+def _heads(tensor: Tensor) -> int:
+    return tensor.size(-3) if tensor.dim() > 2 else 1
+
+
+def _leading_shape(
+    query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool
+) -> tuple[tuple[int, ...], int]:
+    """The result's shape but for its last two axes, and how many heads key and value need."""
+    kv_heads = _heads(key)
+    if _heads(value) != kv_heads:
+        kv_heads = math.lcm(kv_heads, _heads(value))
+    shapes = [tensor.shape[:-2] for tensor in (query, key, value)]
+    if enable_gqa and kv_heads and _heads(query) % kv_heads == 0:
+        shapes[1:] = [torch.Size((*shape[:-1], 1)) if shape else shape for shape in shapes[1:]]
+    if shapes[0] == shapes[1] == shapes[2]:
+        return tuple(shapes[0]), kv_heads
+    try:
+        return tuple(torch.broadcast_shapes(*shapes)), kv_heads
+    except RuntimeError:
+        given = ", ".join(str(tuple(tensor.shape)) for tensor in (query, key, value))
+        raise ValueError(
+            f"query, key and value have shapes {given}, whose leading axes do not broadcast; with "
+            "enable_gqa=True, key's and value's heads may instead divide query's"
+        ) from None
+
+
+def _as_bshd(tensor: Tensor, batch: Sequence[int], heads: int) -> Tensor:
+    if _heads(tensor) not in (1, heads):
+        tensor = tensor.repeat_interleave(heads // _heads(tensor), dim=-3)
+    last_three = (heads, *tensor.shape[-2:])
+    if tensor.shape != (math.prod(batch), *last_three) or len(batch) != 1:
+        tensor = tensor.expand(*batch, *last_three).reshape(math.prod(batch), *last_three)
+    return tensor.transpose(1, 2)
+
+
+def _mask_keywords(mask: Tensor | None, is_causal: bool, scores: Sequence[int]) -> dict[str, Any]:
+    band = CAUSAL if is_causal else FULL
+    if mask is None:
+        return band.keywords()
+    if isinstance(mask, CausalBias):
+        if is_causal:
+            raise ValueError("is_causal=True cannot be combined with a CausalBias as attn_mask")
+        return CAUSAL.keywords(bottom_right=mask.variant == CausalVariant.LOWER_RIGHT)
+
+    mask = _with_four_axes(mask, scores)
+    if mask.dtype != torch.bool:
+        bias = {"core_attention_bias_type": "post_scale_bias", "core_attention_bias": mask}
+        return {**band.keywords(), **bias}
+    if mask.shape[1:] == (1, 1, scores[-1]):
+        hidden_keys = (~mask).expand(math.prod(scores[:-3]), -1, -1, -1)
+        return {**band.keywords("padding"), "attention_mask": (None, hidden_keys)}
+    return {**band.keywords("arbitrary"), "attention_mask": ~mask}
+
+
+def _with_four_axes(mask: Tensor, scores: Sequence[int]) -> Tensor:
+    """Merges the batch axes, and keeps the mask as small as broadcasting allows."""
+    if not isinstance(mask, Tensor):
+        raise TypeError(f"attn_mask must be a tensor or None, got {type(mask).__name__}")
+    sizes = zip(reversed(mask.shape), reversed(scores), strict=False)
+    if mask.dim() > len(scores) or any(size not in (1, full) for size, full in sizes):
+        raise ValueError(
+            f"attn_mask has shape {tuple(mask.shape)}, which does not broadcast to {tuple(scores)}"
+        )
+    if not mask.requires_grad:
+        mask = mask[tuple(slice(1) if stride == 0 else slice(None) for stride in mask.stride())]
+    last_three = (1, 1, 1, *mask.shape)[-3:]
+    if math.prod(mask.shape[:-3]) == 1:
+        return mask.reshape(1, *last_three)
+    return mask.expand(*scores[:-3], *last_three).reshape(math.prod(scores[:-3]), *last_three)

@@ -1,0 +1,250 @@
+"""Small models with random weights give what they give under `eager`."""
+
+import copy
+
+import pytest
+import torch
+
+transformers = pytest.importorskip("transformers")
+pytestmark = [
+    pytest.mark.usefixtures("registered"),
+    # The tests spell things in the way that every supported release understands.
+    pytest.mark.filterwarnings("ignore:`.*` is deprecated:FutureWarning"),
+]
+
+SMALL = {
+    "vocab_size": 96,
+    "hidden_size": 64,
+    "intermediate_size": 64,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "initializer_range": 0.1,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": None,
+}
+# Every token goes to all experts, so that rounding cannot change a route.
+FAMILIES = {
+    "llama": {},
+    "mistral": {"sliding_window": 9},
+    "gemma2": {
+        "head_dim": 32,
+        "sliding_window": 9,
+        "attn_logit_softcapping": 1.0,
+        "query_pre_attn_scalar": 20,
+    },
+    "gpt_oss": {
+        "head_dim": 16,
+        "sliding_window": 9,
+        "num_local_experts": 2,
+        "num_experts_per_tok": 2,
+    },
+    "deepseek_v3": {
+        "num_key_value_heads": 4,
+        "q_lora_rank": 32,
+        "kv_lora_rank": 32,
+        "qk_nope_head_dim": 32,
+        "qk_rope_head_dim": 16,
+        "v_head_dim": 32,
+        "first_k_dense_replace": 1,
+        "moe_intermediate_size": 32,
+        "n_routed_experts": 2,
+        "num_experts_per_tok": 2,
+        "n_group": 1,
+        "topk_group": 1,
+    },
+}
+each_family = pytest.mark.parametrize("family", FAMILIES)
+
+
+class Rig:
+    """One set of weights: exact (eager in float32), eager in the test's dtype, and ours."""
+
+    def __init__(self, family, device="cpu", dtype=torch.float32, **changes):
+        settings = {**SMALL, **FAMILIES.get(family, {}), **changes}
+        config = transformers.AutoConfig.for_model(family, **settings)
+        self.eager = transformers.AutoModelForCausalLM.from_config(
+            config, attn_implementation="eager", experts_implementation="eager"
+        )
+        self.eager.to(device, dtype).eval()
+        self.exact, self.ours = copy.deepcopy(self.eager).float(), copy.deepcopy(self.eager)
+        self.ours.set_attn_implementation("te_attn")
+        self.tokens = torch.randint(2, 96, (3, 24), device=device)
+
+    def mask(self, side):
+        lengths = torch.tensor([[24], [13], [5]], device=self.tokens.device)
+        real = torch.arange(24, device=lengths.device) < lengths
+        return real.flip(1) if side == "left" else real
+
+    def check(self, compute):
+        """Each result may be twice as far from exact as eager's is, plus a rounding floor."""
+        results = (compute(model) for model in (self.exact, self.eager, self.ours))
+        floor = 2e-5 if self.ours.dtype == torch.float32 else 1e-2
+        for index, (exact, eager, ours) in enumerate(zip(*results, strict=True)):
+            bound = 2 * (eager - exact).norm() + floor * exact.norm()
+            assert (ours - exact).norm() <= bound, f"result {index}"
+
+
+def training_step(model, tokens, real=None, **inputs):
+    logits = model(tokens, use_cache=False, **inputs).logits.float()
+    logits, targets = (logits, tokens) if real is None else (logits[real], tokens[real])
+    model.zero_grad()
+    torch.nn.functional.cross_entropy(logits.flatten(0, -2), targets.flatten()).backward()
+    return [logits, *(p.grad for p in model.parameters() if p.grad is not None)]
+
+
+@pytest.fixture
+def never_dense(problems):
+    yield
+    assert problems
+    assert not any(p.mask_type == "arbitrary" or p.has_bias_tensor for p in problems)
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+@each_family
+def test_training_on_a_padded_batch(family, side, device, dtype, never_dense):
+    rig = Rig(family, device, dtype)
+    real = rig.mask(side)
+    rig.check(lambda model: training_step(model, rig.tokens, real, attention_mask=real))
+
+
+@each_family
+def test_training_on_packed_position_ids(family, device, dtype, never_dense):
+    rig = Rig(family, device, dtype)
+    rows = [[*range(10), *range(14)], [*range(24)], [*range(2, 5), 0, *range(20)]]
+    positions = torch.tensor(rows, device=device)
+    rig.check(lambda model: training_step(model, rig.tokens, position_ids=positions))
+
+
+@pytest.mark.parametrize("side", ["left", "right", None])
+@pytest.mark.parametrize("cache", ["DynamicCache", "StaticCache"])
+@each_family
+def test_decoding_in_chunks(family, cache, side, device, dtype, never_dense):
+    rig = Rig(family, device, dtype)
+    real = rig.mask(side) if side else rig.tokens > 0
+
+    @torch.no_grad()
+    def decode(model):
+        size = {"max_cache_len": 32} if cache == "StaticCache" else {}
+        past = getattr(transformers, cache)(config=model.config, **size)
+        logits = [
+            model(rig.tokens[:, begin:end], real[:, :end], past_key_values=past).logits
+            for begin, end in [(0, 4), (4, 7), (7, 8), (8, 22), (22, 23), (23, 24)]
+        ]
+        return [torch.cat(logits, 1)[real].float()]
+
+    rig.check(decode)
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+@each_family
+def test_greedy_generation(family, cache, device, dtype, never_dense):
+    """In half precision near ties may go either way, so there a token must be nearly the best."""
+    rig = Rig(family, device, dtype)
+    real = rig.mask("left").long()
+    settings = {"max_new_tokens": 8, "cache_implementation": cache, "disable_compile": True}
+    tokens = rig.ours.generate(rig.tokens, attention_mask=real, **settings)
+    if dtype == torch.float32:
+        assert torch.equal(tokens, rig.eager.generate(rig.tokens, attention_mask=real, **settings))
+    real = torch.nn.functional.pad(real, (0, 8), value=1)
+    positions = (real.cumsum(1) - 1).clamp(min=0)
+    logits = rig.exact(tokens, real, position_ids=positions).logits[:, 23:-1]
+    regret = logits.amax(-1) - logits.gather(-1, tokens[:, 24:, None])[..., 0]
+    assert regret.max() <= 0.1 * logits.std()
+
+
+def test_a_collators_lengths_separate_sequences(never_dense):
+    rig = Rig("mistral")
+    collator = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=True)
+    pieces = rig.tokens[0].split([13, 11])
+    batch = collator([{"input_ids": piece.tolist()} for piece in pieces])
+    expected = torch.cat([rig.eager(piece[None]).logits for piece in pieces], 1)
+    torch.testing.assert_close(rig.ours(**batch).logits, expected)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("family", ["mistral", "gpt2"])
+def test_gradient_checkpointing(family, reentrant, never_dense):
+    rig = Rig(family, attn_pdrop=0, embd_pdrop=0, resid_pdrop=0)
+    rig.ours.train().gradient_checkpointing_enable({"use_reentrant": reentrant})
+    real = rig.mask("left")
+    rig.check(lambda model: training_step(model, rig.tokens, real, attention_mask=real))
+
+
+@pytest.mark.parametrize("kind", [torch.bool, torch.float32])
+def test_a_callers_own_mask(kind):
+    rig = Rig("llama")
+    visible = (torch.rand(3, 1, 24, 24) < 0.5) | torch.eye(24, dtype=torch.bool)
+    additive = torch.where(visible, 0, torch.finfo(torch.float32).min)
+    actual = rig.ours(rig.tokens, visible if kind == torch.bool else additive).logits
+    torch.testing.assert_close(actual, rig.eager(rig.tokens, additive).logits)
+
+
+def test_a_pattern_that_is_no_band_becomes_a_mask(problems):
+    rig = Rig(
+        "llama4_text", attention_chunk_size=5, head_dim=16, moe_layers=[], intermediate_size_mlp=64
+    )
+    real = rig.mask("left")
+    rig.check(lambda model: training_step(model, rig.tokens, real, attention_mask=real))
+    assert problems[0].mask_type == "arbitrary"
+
+
+def test_an_encoder_with_a_two_sided_window(never_dense):
+    settings = {**SMALL, "local_attention": 8, "cls_token_id": 1, "sep_token_id": 2}
+    model = transformers.AutoModel.from_config(transformers.ModernBertConfig(**settings)).eval()
+    tokens, real = torch.randint(96, (2, 24)), torch.arange(24) < torch.tensor([[24], [15]])
+    states = []
+    for implementation in ("eager", "te_attn"):
+        model.set_attn_implementation(implementation)
+        states.append(model(tokens, real).last_hidden_state[real])
+    torch.testing.assert_close(*states)
+
+
+def test_a_model_with_attention_of_its_own_still_gets_its_mask():
+    models = []
+    for implementation in ("eager", "te_attn"):
+        torch.manual_seed(0)
+        config = transformers.BloomConfig(vocab_size=96, hidden_size=32, n_layer=1, n_head=2)
+        build = transformers.AutoModelForCausalLM.from_config
+        models.append(build(config, attn_implementation=implementation))
+    tokens, real = torch.randint(96, (2, 9)), torch.arange(9) >= torch.tensor([[0], [4]])
+    assert torch.equal(*(model(tokens, attention_mask=real).logits for model in models))
+
+
+def attend(*tensors, **keywords):
+    function = transformers.AttentionInterface()["te_attn"]
+    return function(torch.nn.Identity(), *tensors, None, **keywords)[0].transpose(1, 2)
+
+
+@pytest.mark.parametrize(("window", "left", "right"), [(3, 2, 2), ((4, 1), 4, 1), ((-1, 2), 9, 2)])
+def test_a_window_without_a_mask_and_queries_that_the_batch_shares(window, left, right):
+    q, k = torch.randn(1, 2, 9, 8), torch.randn(3, 2, 9, 8)
+    visible = torch.ones(9, 9, dtype=torch.bool).tril(right).triu(-left)
+    expected = torch.nn.functional.scaled_dot_product_attention(q, k, k, visible)
+    torch.testing.assert_close(attend(q, k, k, sliding_window=window), expected)
+
+
+@pytest.mark.parametrize("name", ["indices", "block_indices", "sinks", "block_table"])
+def test_a_keyword_that_would_change_the_result_is_refused(name):
+    q = torch.zeros(1, 2, 9, 8)
+    with pytest.raises(NotImplementedError, match=f"passes `{name}`"):
+        attend(q, q, q, **{name: q})
+
+
+@pytest.mark.parametrize("padded", [True, False])
+def test_compiles_whole(padded, problems):
+    rig = Rig("mistral", num_hidden_layers=1)
+    rig.ours.compile(fullgraph=True, backend="aot_eager")
+    real = rig.mask("left") if padded else None
+    rig.check(lambda model: training_step(model, rig.tokens, real, attention_mask=real))
+    # Unpadded, a traced model must allow for packed position ids, which takes a dense mask.
+    assert problems[0].window == ((8, 0) if padded else (-1, -1))
+
+
+def test_compiled_generation_with_a_static_cache(never_dense):
+    rig = Rig("llama", num_hidden_layers=1)
+    rig.ours.forward = torch.compile(rig.ours.forward, fullgraph=True, backend="aot_eager")
+    inputs = {"attention_mask": rig.mask("left").long(), "cache_implementation": "static"}
+    tokens = (m.generate(rig.tokens, **inputs, max_new_tokens=12) for m in (rig.ours, rig.eager))
+    assert torch.equal(*tokens)
