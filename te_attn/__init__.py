@@ -1,6 +1,6 @@
 """Attention for PyTorch with Transformer Engine's interface, on a backend chosen for each call."""
 
-from te_attn import backends
+from te_attn import backends, context_parallel
 from te_attn._arguments.scores import prepare_mask
 from te_attn._functional import attention
 from te_attn._inference import InferenceParams
@@ -15,6 +15,7 @@ __all__ = [
     "__version__",
     "attention",
     "backends",
+    "context_parallel",
     "prepare_mask",
     "use_backend",
 ]

@@ -15,8 +15,9 @@ from te_attn._arguments.scalars import choice, integer
 from te_attn._backends.base import Inputs
 from te_attn._functional import Mask
 from te_attn._inference import InferenceParams, attend_cached, step_lengths
-from te_attn._ops import Result, attend_stored, draw_seed
+from te_attn._ops import attend_stored, draw_seed
 from te_attn._options import Options
+from te_attn._parallel import attend_sharded, shard_count
 from te_attn._selection import Selection
 from te_attn._selection.record import Record
 from te_attn._selection.settings import backend_name
@@ -228,7 +229,10 @@ class DotProductAttention(torch.nn.Module):
         if attention_mask is not None:
             self._warn_once(unread_mask_warning(options.mask_type))
         lengths = (cu_seqlens_q, cu_seqlens_kv, cu_seqlens_q_padded, cu_seqlens_kv_padded)
+        shards = 1 if self.cp_group is None else shard_count(self.cp_group)
         if inference_params is not None:
+            if shards > 1:
+                raise ValueError("inference_params is set; expected no cp_group")
             lengths = step_lengths(inference_params, lengths, sizes, options)
         stored, options = read_inputs(
             (q, k, v),
@@ -241,6 +245,7 @@ class DotProductAttention(torch.nn.Module):
             bias=core_attention_bias,
             slopes=alibi_slopes,
             sink=None if self.softmax_type == "vanilla" else self._sink(q, sizes),
+            shards=shards,
         )
         if self.tp_size > 1:
             options = self._as_shard_of_heads(options)
@@ -251,16 +256,14 @@ class DotProductAttention(torch.nn.Module):
         ):
             with self.get_rng_state_tracker().fork():
                 stored = stored._replace(seed=draw_seed(q.device))
-        result = self._attend(stored, options, inference_params)
-        return (result.out, result.max_logit) if self.return_max_logit else result.out
+        out, _, max_logit = self._attend(stored, options, inference_params, shards)
+        return (out, max_logit) if self.return_max_logit else out
 
-    def _attend(self, stored: Inputs, options: Options, inference_params: Any) -> Result:
+    def _attend(self, stored: Inputs, options: Options, inference_params: Any, shards: int) -> Any:
         if inference_params is not None:
-            if self.cp_group is not None:
-                raise ValueError("inference_params is set; expected no cp_group")
             return attend_cached(inference_params, self.layer_number, stored, options, self._record)
-        if self.cp_group is not None:
-            raise NotImplementedError("cp_group is set; te_attn has no context parallelism yet")
+        if shards > 1:
+            return attend_sharded(stored, options, self.cp_group, self.cp_comm_type, self._record)
         return attend_stored(stored, options, self._record)
 
     def _check_heads(self, sizes: Sizes) -> None:

@@ -44,7 +44,7 @@ class Problem:
     dropout: float = 0.0
 
     # A shard of a larger problem masks, biases and drops as the whole would.
-    has_offsets: bool = False
+    has_offsets: bool = False  # queries and keys may start at different positions
     head_offset: int = 0
     batch_offset: int = 0
 

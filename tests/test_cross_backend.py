@@ -3,7 +3,6 @@
 TE_ATTN_TEST_SCALE multiplies the number of problems, and TE_ATTN_TEST_SEED draws other ones.
 """
 
-import os
 import zlib
 from random import Random
 
@@ -13,11 +12,9 @@ from hypothesis import strategies as st
 
 import te_attn
 from harness import Case, check, failure, packed, targets
-from harness.draw import HEAD_SIZES, draw_case
+from harness.draw import HEAD_SIZES, SCALE, SEED, draw_case
 from harness.verdict import refusal, report
 
-SCALE = float(os.environ.get("TE_ATTN_TEST_SCALE", 1))
-SEED = os.environ.get("TE_ATTN_TEST_SEED", "")
 HALF = ["bf16", "fp16"]
 # Each target's dtypes, and how many problems each of its tests draws.
 PLAN = [

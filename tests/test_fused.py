@@ -73,7 +73,7 @@ def test_hopper_accepts_more(changes):
         ("sm90", {"scale": -1.0}, "positive softmax_scale"),
         ("sm90", {"batch": 70000}, "at most 65535"),
         ("sm90", {"returns_lse": True}, "log-sum-exp"),
-        ("sm90", {"has_offsets": True}, "shard"),
+        ("sm90", {"has_offsets": True, "window": (-1, 0)}, "shard"),
         ("sm90", {"kv_format": "paged"}, "paged"),
         ("sm90", {"seq_q": 1, "seq_kv": 1}, "one query and one key"),
         ("sm90", {"has_sink": True, "returns_max_logit": True}, "sink in the max logit"),

@@ -38,6 +38,7 @@ def read_inputs(
     bias: Any,
     slopes: Any,
     sink: Any,
+    shards: int = 1,
 ) -> tuple[Inputs, Options]:
     """The inputs in the caller's format, and the options with what the tensors add to them."""
     q, k, v = qkv
@@ -62,6 +63,8 @@ def read_inputs(
     else:
         q_rows, kv_rows, options = _dense_rows(attention_mask, lengths, sizes, is_self, options, q)
 
+    if shards > 1:  # a bias or mask spans the keys of all context-parallel ranks
+        sizes = sizes._replace(seq_kv=sizes.seq_kv * shards)
     if mask is not None:
         scores.check_broadcasts("attention_mask", mask, sizes)
     if bias is not None:

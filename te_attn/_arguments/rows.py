@@ -20,14 +20,14 @@ def packed_rows(lengths: Lengths, device: torch.device) -> tuple[Rows, Rows]:
     if cu_q is None or cu_kv is None:
         name = "cu_seqlens_q" if cu_q is None else "cu_seqlens_kv"
         raise ValueError(f"{name} is None; qkv_format 'thd' expects a tensor of [batch + 1]")
-    checked_q = _cumulative("cu_seqlens_q", cu_q, None, device)
+    checked_q = cumulative("cu_seqlens_q", cu_q, None, device)
     batch = checked_q.shape[0] - 1
-    checked_kv = checked_q if cu_kv is cu_q else _cumulative("cu_seqlens_kv", cu_kv, batch, device)
+    checked_kv = checked_q if cu_kv is cu_q else cumulative("cu_seqlens_kv", cu_kv, batch, device)
     starts_q = starts_kv = None
     if padded_q is not None and padded_q is not cu_q:
-        starts_q = _cumulative("cu_seqlens_q_padded", padded_q, batch, device)
+        starts_q = cumulative("cu_seqlens_q_padded", padded_q, batch, device)
     if padded_kv is not None and padded_kv is not cu_kv:
-        starts_kv = _cumulative("cu_seqlens_kv_padded", padded_kv, batch, device)
+        starts_kv = cumulative("cu_seqlens_kv_padded", padded_kv, batch, device)
     return Rows(checked_q, starts_q), Rows(checked_kv, starts_kv)
 
 
@@ -42,9 +42,9 @@ def dense_rows(
                 f"cu_seqlens_{side}_padded is given; expected None unless qkv_format is 'thd'"
             )
     if cu_q is not None:
-        cu_q = _cumulative("cu_seqlens_q", cu_q, sizes.batch, device)
+        cu_q = cumulative("cu_seqlens_q", cu_q, sizes.batch, device)
     if cu_kv is not None:
-        cu_kv = _cumulative("cu_seqlens_kv", cu_kv, sizes.batch, device)
+        cu_kv = cumulative("cu_seqlens_kv", cu_kv, sizes.batch, device)
     if is_self and (cu_q is None or cu_kv is None) and sizes.seq_q == sizes.seq_kv:
         cu_q = cu_kv = cu_kv if cu_q is None else cu_q
     return Rows(cu_q), Rows(cu_kv)
@@ -85,7 +85,7 @@ def _padding(name: str, value: Any, batch: int, length: int, device: torch.devic
     return (mask if shape[0] == batch else mask.expand(batch, length)).contiguous()
 
 
-def _cumulative(name: str, value: object, batch: int | None, device: torch.device) -> Tensor:
+def cumulative(name: str, value: object, batch: int | None, device: torch.device) -> Tensor:
     lengths = tensor(name, value)
     if lengths.dtype not in (torch.int32, torch.int64):
         raise TypeError(f"{name} is {lengths.dtype}; expected torch.int32 or torch.int64")

@@ -38,7 +38,7 @@ def describe_problem(
         None if bias is None else (bias.shape, bias.dtype),
         padding,
         has_gaps=q_rows.starts is not None or kv_rows.starts is not None,
-        has_offsets=q_rows.offsets is not None or kv_rows.offsets is not None,
+        has_offsets=q_rows.offsets is not kv_rows.offsets,
         has_sink=inputs.sink is not None,
         given_slopes=inputs.slopes is not None,
         needs_grad=needs_grad,

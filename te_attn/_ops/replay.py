@@ -26,7 +26,8 @@ def _keys(inputs: Inputs, options: Options) -> tuple[Hashable, Hashable]:
     Checkpoints restore the generator, so its state tells a call from others of the same shape.
     """
     q = inputs.q
-    kind = (options, q.shape, inputs.k.shape, q.device)
+    is_diagonal = inputs.q_rows.offsets is inputs.kv_rows.offsets  # the blocks of a ring differ so
+    kind = (options, q.shape, inputs.k.shape, q.device, is_diagonal)
     if q.is_cpu:
         return (kind, None if inputs.seed is None else int(inputs.seed[0])), kind
     if torch.cuda.is_current_stream_capturing():

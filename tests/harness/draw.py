@@ -1,7 +1,11 @@
 """Draws whole problems. Every choice comes from one `random.Random`, which hypothesis may drive."""
 
+import os
+
 from harness.case import Case, round_up
 
+SCALE = float(os.environ.get("TE_ATTN_TEST_SCALE", 1))
+SEED = os.environ.get("TE_ATTN_TEST_SEED", "")
 HEAD_SIZES = {
     "d64": [(64, 64)],
     "d128": [(128, 128)],

@@ -8,10 +8,10 @@ import te_attn
 from harness.call import Call
 
 
-def recover_keep(case, data, backend):
+def recover_keep(case, data, backend, attention=te_attn.attention):
     """Bool [batch, heads, seq_q, seq_kv]; meaningful wherever a key is visible."""
     if backend == "fused":
-        return _from_the_same_call(case, data)
+        return _from_the_same_call(case, data, attention)
     return shared_pattern(case, data.q.device)
 
 
@@ -31,7 +31,7 @@ def shared_pattern(case, device, backend="unfused"):
     return out.unflatten(-1, (case.heads, case.seq_kv)).transpose(1, 2) != 0
 
 
-def _from_the_same_call(case, data):
+def _from_the_same_call(case, data, attention):
     """cuDNN's pattern may depend on anything, so only values change: `head_v` keys at a time."""
     flat = replace(data, q=torch.zeros_like(data.q))
     if data.bias is not None:
@@ -43,5 +43,5 @@ def _from_the_same_call(case, data):
     pieces = []
     for first in range(0, max(case.seq_kv, 1), case.head_v):
         flat.v = torch.zeros_like(data.v) + (key == first + column)
-        pieces.append(Call(case, flat)()["out"] != 0)
+        pieces.append(Call(case, flat)(attention)["out"] != 0)
     return torch.cat(pieces, dim=-1)[..., : case.seq_kv].transpose(1, 2)

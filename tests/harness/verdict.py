@@ -28,7 +28,7 @@ def failure(case, target, data=None, attention=te_attn.attention):
         with watchdog.watching(case):
             results = run(case, target, data, attention)
             with target.active(case.deterministic):
-                keep = recover_keep(case, data, target.backend) if case.dropout else None
+                keep = recover_keep(case, data, target.backend, attention) if case.dropout else None
             complaint = violations(case, data, results, keep)
     except te_attn.NoBackendError:
         raise

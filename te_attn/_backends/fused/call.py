@@ -38,7 +38,7 @@ class Call:
             self.tensors["slopes"] = _aligned(inputs.slopes.contiguous())[:, :, None, None]
         if inputs.seed is not None and problem.dropout:
             # The second word is left out: cuDNN wants it aligned, and a multiple of 4.
-            self.tensors["seed"] = _aligned(inputs.seed)
+            self.tensors["seed"] = _aligned(_seed_of_shard(problem, inputs, inputs.seed))
             self.tensors["counter"] = torch.zeros(1, dtype=torch.int64, device=self.device)
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
@@ -127,6 +127,16 @@ class Call:
         token_step = plans.row_stride(tensor)
         evenly_spaced = batch == 1 or batch_step == rows * token_step
         return evenly_spaced and (heads == 1 or head_step < token_step)
+
+
+def _seed_of_shard(problem: Problem, inputs: Inputs, seed: Tensor) -> Tensor:
+    """cuDNN counts positions from 0, so shards that shared a seed would drop alike."""
+    if problem.head_offset or problem.batch_offset:
+        seed = seed ^ (problem.head_offset << 46 ^ problem.batch_offset << 30)
+    for rows, spread in ((inputs.q_rows, 0x9E3779B9), (inputs.kv_rows, 0x85EBCA6B)):
+        if rows.offsets is not None:
+            seed = seed.add(rows.offsets.sum(), alpha=spread)
+    return seed
 
 
 def _aligned(tensor: Tensor) -> Tensor:

@@ -84,10 +84,8 @@ def unpaged_keys(problem: Problem, device: Device) -> str | None:
 
 
 def whole_sequences(problem: Problem, device: Device) -> str | None:
-    if problem.has_offsets:
-        return "cuDNN cannot shift positions for a shard of a sequence"
-    if problem.dropout and (problem.head_offset or problem.batch_offset):
-        return "cuDNN cannot give a shard of the heads or of the batch its own dropout pattern"
+    if problem.has_offsets and (problem.window != (-1, -1) or problem.bias_type == "alibi"):
+        return "cuDNN cannot shift a diagonal for a shard of a sequence"
     return None
 
 

@@ -1,0 +1,119 @@
+"""Attention of a rank's queries over every rank's keys, a block at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from te_attn import _ops
+from te_attn._backends.base import Inputs, Outputs, Rows
+from te_attn._ops import layout
+from te_attn._parallel import order
+from te_attn._parallel.blocks import Blocks, half, shard_of
+from te_attn._parallel.merge import Merge
+from te_attn._parallel.routes import AllGather, Ring, Shares
+from te_attn._selection.record import Record
+
+
+def attend_blockwise(
+    inputs: Inputs, blocks: Blocks, route: Ring | AllGather, record: Record
+) -> tuple[Tensor, Tensor | None]:
+    """The canonical output, and the max logit over all ranks."""
+
+    def halves_apart(tensor: Tensor, rows: Rows) -> Tensor:
+        starts = order.starts_of(rows) // route.group.size
+        return order.by_chunk(tensor.shape[1], 2, starts, tensor.device).flatten()
+
+    if blocks.is_shifted:
+        blocks.align_bottom_right(inputs)
+    if blocks.packed:
+        queries = halves_apart(inputs.q, inputs.q_rows)
+        keys = halves_apart(inputs.k, inputs.kv_rows)
+        k, v = (tensor.index_select(1, keys) for tensor in (inputs.k, inputs.v))
+        inputs = inputs._replace(q=inputs.q.index_select(1, queries), k=k, v=v)
+    call = (blocks, route, record, gradient_needs(inputs))
+    out, max_logit = _Blockwise.apply(call, *layout.flatten(inputs))
+    return out.index_select(1, order.inverse(queries)) if blocks.packed else out, max_logit
+
+
+def gradient_needs(inputs: Inputs) -> tuple[bool, bool]:
+    """Whether any tensor needs a gradient, and whether the bias does."""
+    tensors = (inputs.bias, inputs.q, inputs.k, inputs.v, inputs.sink)
+    needs = [torch.is_grad_enabled() and t is not None and t.requires_grad for t in tensors]
+    return any(needs), needs[0]
+
+
+class _Blockwise(torch.autograd.Function):
+    """Saves only this rank's tensors: the backward fetches the others' keys again."""
+
+    @staticmethod
+    def forward(ctx: Any, call: Any, *tensors: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        blocks, route, record, needs = call
+        inputs = layout.unflatten(tensors)
+        merges: dict[int, Merge] = {}
+        backends = []
+        for source, shard in route.shards(shard_of(inputs)):
+            for block in blocks.against(inputs, source, shard):
+                outputs, record.latest = _ops.forward(block.inputs, block.options, *needs)
+                backends.append(record.latest.backend)
+                if block.q_half in merges:
+                    merges[block.q_half].add(outputs)
+                else:
+                    merges[block.q_half] = Merge(outputs)
+
+        out = layout.allocate_outputs(inputs, blocks.options)[1].out.detach()  # no longer a view
+        for index, merge in merges.items():
+            half(out, index).copy_(merge.out)
+        ctx.call, ctx.backends = call, backends
+        ctx.save_for_backward(out, *merges[0].statistics(), *merges[1].statistics(), *tensors)
+        if not blocks.options.return_max_logit:
+            return out, None
+        row_max = torch.cat([m.row_max for m in merges.values() if m.row_max is not None])
+        max_logit = route.group.maximum(_ops.max_logit(row_max, row_max.dtype)).to(out.dtype)
+        ctx.mark_non_differentiable(max_logit)
+        return out, max_logit
+
+    @staticmethod
+    def backward(ctx: Any, dout: Tensor, _: Tensor | None) -> Any:
+        if torch.is_grad_enabled():
+            raise ValueError(
+                "create_graph is set; expected False, as attention has no second derivative "
+                "under cp_comm_type 'p2p', 'all_gather' or 'a2a+p2p'"
+            )
+        blocks, route, _, (_, needs_bias_grad) = ctx.call
+        saved = ctx.saved_tensors
+        out, statistics, inputs = saved[0], (saved[1:3], saved[3:5]), layout.unflatten(saved[5:])
+        wanted = (inputs.q, inputs.bias if needs_bias_grad else None, inputs.sink)
+        dq, dbias, dsink = (None if like is None else _wide_zeros(like) for like in wanted)
+        backends = iter(ctx.backends)
+
+        def steps() -> Iterator[tuple[int, Shares]]:
+            assert dq is not None
+            for source, shard in route.shards(shard_of(inputs)):
+                shares = []
+                for block in blocks.against(inputs, source, shard):
+                    lse, residual = statistics[block.q_half]
+                    residual = None if inputs.bias is None else residual
+                    whole = Outputs(half(out, block.q_half), lse, residual)
+                    upstream, backend = half(dout, block.q_half), next(backends)
+                    found = _ops.backward(
+                        block.inputs, block.options, whole, upstream, None, backend, needs_bias_grad
+                    )
+                    half(dq, block.q_half).add_(found.dq)
+                    shares.append((block.kv_half, found.dk, found.dv))
+                    if dbias is not None:
+                        blocks.scores_of(dbias, block.q_half, block.kv_chunk).add_(found.dbias)
+                    if dsink is not None and found.dsink is not None:
+                        dsink.add_(found.dsink)
+                yield source, shares
+
+        # Autograd rounds each of these to its input's dtype.
+        dk, dv = route.sums(steps(), inputs.k, inputs.v)
+        return None, dq, dk, dv, dbias, dsink, *[None] * len(layout.FLAT_NAMES[5:])
+
+
+def _wide_zeros(like: Tensor) -> Tensor:
+    return torch.zeros_like(like, dtype=layout.statistics_dtype(like.dtype))

@@ -1,0 +1,106 @@
+"""Every call to torch.distributed."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+
+class Group:
+    """A process group. None stands for this process alone."""
+
+    def __init__(self, group: Any = None) -> None:
+        self.group = group
+        self.size = 1 if group is None else dist.get_world_size(group)
+        self.rank = 0 if group is None else dist.get_rank(group)
+
+    def pass_on(self, tensors: Sequence[Tensor]) -> Callable[[], list[Tensor]]:
+        """Start sending to the next rank. The function returned waits for the previous rank's."""
+        sent = [self._staged(tensor) for tensor in tensors]
+        received = [torch.empty_like(tensor) for tensor in sent]
+        transfers = [
+            dist.P2POp(operation, tensor, group=self.group, group_peer=peer % self.size)
+            for operation, buffers, peer in (
+                (dist.isend, sent, self.rank + 1),
+                (dist.irecv, received, self.rank - 1),
+            )
+            for tensor in buffers
+            if tensor.numel()
+        ]
+        works = dist.batch_isend_irecv(transfers) if transfers else []
+        device = tensors[0].device
+
+        def arrival() -> list[Tensor]:
+            _wait(works)
+            transfers.clear()  # it has kept the sent tensors alive
+            return [tensor.to(device) for tensor in received]
+
+        return arrival
+
+    def gather(self, tensors: Sequence[Tensor]) -> Callable[[], list[list[Tensor]]]:
+        """Start sending to all ranks. The function returned waits for every rank's."""
+        sent = [self._staged(tensor) for tensor in tensors]
+        received = [[torch.empty_like(tensor) for _ in range(self.size)] for tensor in sent]
+        works = [
+            dist.all_gather(buffers, tensor, self.group, async_op=True)
+            for buffers, tensor in zip(received, sent, strict=True)
+        ]
+        device = tensors[0].device
+
+        def arrival() -> list[list[Tensor]]:
+            _wait(works)
+            return [[part.to(device) for part in parts] for parts in zip(*received, strict=True)]
+
+        return arrival
+
+    def trade(self, parts: Tensor) -> Tensor:
+        """Send `parts[i]` to rank i, and stack what comes back. Differentiable."""
+        return _Trade.apply(parts, self) if self.size > 1 else parts
+
+    def maximum(self, tensor: Tensor) -> Tensor:
+        if self.size == 1:
+            return tensor
+        largest = self._staged(tensor).clone()
+        dist.all_reduce(largest, dist.ReduceOp.MAX, self.group)
+        return largest.to(tensor.device)
+
+    def _staged(self, tensor: Tensor) -> Tensor:
+        """Contiguous, and on the host for gloo, which cannot send from a GPU."""
+        through_host = tensor.is_cuda and "cuda:gloo" in dist.get_backend_config(self.group)
+        return tensor.contiguous().cpu() if through_host else tensor.contiguous()
+
+
+class _Trade(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, parts: Tensor, group: Group) -> Tensor:
+        ctx.group = group
+        sent = group._staged(parts)
+        received = torch.empty_like(sent)
+        dist.all_to_all_single(received, sent, group=group.group)
+        return received.to(parts.device)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return ctx.group.trade(gradient), None
+
+
+def _wait(works: Sequence[Any]) -> None:
+    for work in works:
+        work.wait()
+
+
+def read_groups(cp_group: Any) -> list[Group]:
+    """The one group given, or the two."""
+    is_list = isinstance(cp_group, (list, tuple))
+    groups = cp_group if is_list else [cp_group]
+    is_known = (group is None or isinstance(group, dist.ProcessGroup) for group in groups)
+    if (is_list and len(groups) != 2) or not all(is_known):
+        raise TypeError(
+            f"cp_group is {cp_group!r}; expected a process group that has this rank, "
+            "or the pair [a2a_group, p2p_group]"
+        )
+    return [Group(group) for group in groups]
