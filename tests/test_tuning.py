@@ -2,9 +2,10 @@
 
 import json
 import multiprocessing
+import re
 import time
 import warnings
-from dataclasses import asdict, replace
+from dataclasses import replace
 
 import pytest
 import torch
@@ -13,17 +14,19 @@ import te_attn
 from te_attn import _extension, _selection
 from te_attn._backends import BACKENDS
 from te_attn._backends.base import PlanError
-from te_attn._bench.results import Measurement, Results
+from te_attn._bench.planning import planned
+from te_attn._bench.ranking import ranking_rows, time_row
 from te_attn._bench.rows import find_rows
-from te_attn._cli import main
+from te_attn._cli import main, tune
 from te_attn._device import made_up_device
 from te_attn._ops import autotune
-from te_attn._selection import ranking, tuning
+from te_attn._selection import measured, ranking, tuning
+from te_attn._selection.traits import Traits
 
 ALL = ["flash", "fused", "unfused"]
 HOPPER = made_up_device("sm90")
 CPU = _extension.describe(torch.device("cpu"))
-DEVICES = ["cpu", *[pytest.param("cuda", marks=pytest.mark.gpu)] * torch.cuda.is_available()]
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
 @pytest.fixture(autouse=True)
@@ -38,40 +41,64 @@ def problem_of(name, train=True, **changes):
     return replace(find_rows([name])[0], **changes).problem(train)
 
 
+def made_up_times(row, device):
+    """Fused wins the long d=256 forwards, a bias halves its speed, and dropout favours it."""
+    fused = 100 * (2 if "bias" in row.features else 1) * (0.7 if row.dropout else 1)
+    return [
+        100,
+        fused * (0.9 if row.head_qk == 256 and row.seq_kv > 512 else 1.2),
+        100,
+        fused * 1.2,
+    ]
+
+
 @pytest.fixture
 def made_up_ranking(tmp_path, monkeypatch):
-    """A ranking in which fused wins only the long d=256 forwards."""
-    results = Results({"device": "NVIDIA H100"})
-    for row in find_rows(["dense", "t5-bias", "random-00"]):
-        results.workloads[row.name] = asdict(row)
-        for mode in ("forward", "train"):
-            fused_wins = row.head_qk == 256 and row.seq_q > 1024 and mode == "forward"
-            results.measurements += [
-                Measurement(
-                    row=row.name, group=row.group, mode=mode, contestant=name, microseconds=us
-                )
-                for name, us in (("flash", 100), ("fused", 90 if fused_wins else 120))
-            ]
-    results.save(tmp_path / "results.json")
-    monkeypatch.setattr(ranking, "HOPPER_RANKING", tmp_path / "ranking.json")
-    assert main(["tune", "--ranking", str(tmp_path / "results.json")]) == 0
-    assert "random" not in ranking.HOPPER_RANKING.read_text()
+    with monkeypatch.context() as patch:
+        patch.setattr(_extension, "describe", lambda device: HOPPER)
+        patch.setattr(tune, "planned", lambda rows, *_: rows)
+        patch.setattr(tune, "time_row", made_up_times)
+        assert main(["tune", "--ranking", str(tmp_path / "ranking.json")]) == 0
+    monkeypatch.setattr(measured, "HOPPER_TIMINGS", tmp_path / "ranking.json")
 
 
 @pytest.mark.parametrize(
-    ("train", "changes", "nearest", "winner"),
+    ("train", "changes", "speedup"),
     [
-        (False, {}, "d256-s4k-causal forward", "fused"),
-        (True, {}, "d256-s4k-causal train", "flash"),
-        (False, {"head_qk": 224, "head_v": 224, "seq_kv": 50000}, "d256-s16k-causal", "fused"),
-        (False, {"seq_q": 700, "seq_kv": 700}, "d256-s1k-causal", "flash"),
-        (False, {"head_qk": 64, "head_v": 64, "bias_type": "pre_scale_bias"}, "t5-bias", "flash"),
+        (False, {}, 0.9),
+        (True, {}, 1.2),
+        (False, {"head_qk": 200, "head_v": 200, "seq_q": 25600, "seq_kv": 25600}, 0.9),
+        (False, {"seq_q": 256, "seq_kv": 256}, 1.2),
+        (False, {"head_qk": 72, "head_v": 72, "bias_type": "pre_scale_bias"}, 2.4),
+        (True, {"dropout": 0.2}, 0.84),
+        (True, {"dropout": 0.2, "bias_type": "post_scale_bias", "kv_heads": 2}, 1.68),
     ],
 )
-def test_hopper_follows_the_nearest_measurement(made_up_ranking, train, changes, nearest, winner):
+def test_hopper_follows_the_measurements(made_up_ranking, train, changes, speedup):
     order, reason = ranking.rank(problem_of("d256-s4k-causal", train, **changes), HOPPER, ALL)
-    assert (order[0], order[-1]) == (winner, "unfused")
-    assert nearest in reason and "H100" in reason
+    assert (order[0], order[-1]) == ("flash" if speedup > 1 else "fused", "unfused")
+    assert float(re.search(r"([\d.]+)×", reason)[1]) == pytest.approx(speedup, rel=0.04)
+
+
+def test_the_ranking_times_each_feature_alone_and_none_of_the_random_problems():
+    timed = [Traits.of(row.problem(True)) for row in ranking_rows()]
+    held_out = [Traits.of(row.problem(True)) for row in find_rows(["random"])]
+    features = {name for traits in timed for name in traits.features}
+    assert all(len(set(traits.features) - {"causal"}) <= 1 for traits in timed)
+    assert all(set(traits.features) <= features and traits not in timed for traits in held_out)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_ranking_row_is_timed_on_each_backend_that_takes_it(device):
+    rows = [replace(ranking_rows()[0], batch=1, heads=2, kv_heads=2)] * 2
+    for row in planned(rows, torch.device(device), threads=2):
+        times = time_row(row, torch.device(device))
+        assert [bool(time) for time in times] == [True, device == "cuda"] * 2
+
+
+def test_a_tiny_call_goes_to_flash():
+    order, reason = ranking.rank(problem_of("small-call"), made_up_device("sm100"), ALL)
+    assert order[0] == "flash" and "bound by the host" in reason
 
 
 @pytest.mark.parametrize(
@@ -101,11 +128,10 @@ def test_timings_that_miss_a_backend_are_not_used():
     assert order[0] == "flash" and "unmeasured" in reason
 
 
-def test_a_ranking_is_made_only_from_hopper_results(tmp_path, capsys):
-    Results({"device": "NVIDIA A100"}).save(tmp_path / "results.json")
+def test_a_ranking_is_made_only_on_hopper(tmp_path, capsys):
     with pytest.raises(SystemExit, match="2"):
-        main(["tune", "--ranking", str(tmp_path / "results.json")])
-    assert "A100" in capsys.readouterr().err
+        main(["tune", "--device", "cpu", "--ranking", str(tmp_path / "ranking.json")])
+    assert "Hopper" in capsys.readouterr().err
 
 
 def attend(seq=40, device="cpu", dropout=0.0):
@@ -161,22 +187,22 @@ def test_forced_calls_are_not_tuned(slow_flash, cache):
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_tuning_changes_neither_results_nor_random_state(device, monkeypatch):
+    seq = 768 if device == "cuda" else 40  # enough that no rule settles the choice
     monkeypatch.setenv("TE_ATTN_AUTOTUNE", "1")
     torch.manual_seed(0)
-    selection, *tuned = attend(device=device, dropout=0.25)
+    selection, *tuned = attend(seq, device, dropout=0.25)
     tuned.append(torch.rand(4, device=device))
     assert "tuned" in selection.reason
 
     torch.manual_seed(0)
     with te_attn.use_backend(selection.backend):
-        _, *plain = attend(device=device, dropout=0.25)
+        _, *plain = attend(seq, device, dropout=0.25)
     torch.testing.assert_close(tuned, [*plain, torch.rand(4, device=device)])
 
 
 @pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_nothing_is_tuned_under_graph_capture(monkeypatch, cache):
-    q = torch.randn(128, 1, 2, 64, device="cuda", dtype=torch.bfloat16)
+    q = torch.randn(1024, 1, 2, 64, device="cuda", dtype=torch.bfloat16)
     expected = te_attn.attention(q, q, q)
     monkeypatch.setenv("TE_ATTN_AUTOTUNE", "1")
     graph = torch.cuda.CUDAGraph()

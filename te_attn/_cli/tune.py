@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import argparse
-import json
+import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -14,37 +13,37 @@ from te_attn import _extension
 from te_attn._bench.case import Case
 from te_attn._bench.contestants import ours
 from te_attn._bench.entry import Call, environment
+from te_attn._bench.planning import planned
+from te_attn._bench.ranking import ranking_rows, time_row
 from te_attn._bench.report import format_table
-from te_attn._bench.results import Results
-from te_attn._bench.workload import MODES, Workload
+from te_attn._bench.workload import Workload
 from te_attn._cli import shape
 from te_attn._cli.progress import Progress
-from te_attn._selection import choose, current_settings, ranking, tuning
+from te_attn._selection import choose, current_settings, measured, tuning
 from te_attn._selection.traits import Traits
 
-_RANKED_GROUPS = ("dense", "short", "regular", "irregular")
+_USUAL_GROUPS = ("dense", "short", "regular", "irregular")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("rows", nargs="*", help=f"of the benchmark; default: {' '.join(_RANKED_GROUPS)}")
+    add("rows", nargs="*", help=f"of the benchmark; default: {' '.join(_USUAL_GROUPS)}")
     add("--device", choices=("cuda", "cpu"), help="default: the GPU, if there is one")
     add("--clear", action="store_true", help="delete this device's timings and stop")
     add(
         "--ranking",
         type=Path,
         metavar="FILE",
-        help="for maintainers: rewrite the shipped Hopper ranking from `bench --json` results",
+        help="for maintainers: measure the Hopper ranking that te_attn ships, into this file",
     )
     shape.add_arguments(parser, "a shape of your own, in place of rows")
 
 
 def run(arguments: argparse.Namespace) -> int:
-    if arguments.ranking:
-        ranking.HOPPER_RANKING.write_text(ranking_from(Results.load(arguments.ranking)))
-        print(f"Wrote {ranking.HOPPER_RANKING}")
-        return 0
     device = shape.choose_device(arguments)
+    if arguments.ranking:
+        _write_ranking(arguments.ranking, device)
+        return 0
     description = _extension.describe(device)
     if arguments.clear:
         tuning.clear(description)
@@ -56,7 +55,8 @@ def run(arguments: argparse.Namespace) -> int:
         )
     lines = [["row", "mode", "choice", "reason"]]
     progress = Progress()
-    for row in progress.over(shape.choose_rows(arguments, device, _RANKED_GROUPS)):
+    rows = shape.choose_rows(arguments, device, _USUAL_GROUPS)
+    for row in progress.over(rows, len(rows)):
         progress.show(row.name)
         if not row.deterministic:
             lines += _tune(row, device)
@@ -75,27 +75,23 @@ def _tune(row: Workload, device: torch.device) -> Iterator[list[str]]:
         yield [row.name, mode, selection.backend, selection.reason]
 
 
-def ranking_from(results: Results) -> str:
-    """The text of the shipped ranking, with a line for each problem."""
-    card = results.machine["device"]
-    if not any(chip in card for chip in ("H100", "H200", "H800")):
-        raise ValueError(f"the shipped ranking is for Hopper, but these results are from {card}")
-    problems = list(_ranked_problems(results))
-    if {problem["mode"] for problem in problems} != set(MODES):
-        raise ValueError("the results must time both flash and fused, forward and train")
-    about = {"device": card.removeprefix("NVIDIA "), "command": results.command}
-    lines = [f'  "{key}": {json.dumps(value)},' for key, value in (results.machine | about).items()]
-    entries = ",\n".join(f"    {json.dumps(problem)}" for problem in problems)
-    return "\n".join(["{", *lines, '  "problems": [', entries, "  ]", "}", ""])
-
-
-def _ranked_problems(results: Results) -> Iterator[dict[str, Any]]:
-    times: dict[tuple[str, str], dict[str, float]] = {}
-    for item in results.measurements:
-        if item.group in _RANKED_GROUPS and item.microseconds:
-            times.setdefault((item.row, item.mode), {})[item.contestant] = item.microseconds
-    for (row, mode), by_name in times.items():
-        problem = Workload(**results.workloads[row]).problem(train=mode == "train")
-        if "flash" in by_name and "fused" in by_name:
-            pair = {name: round(by_name[name], 1) for name in ("flash", "fused")}
-            yield {"row": row, "mode": mode, "us": pair, **Traits.of(problem)._asdict()}
+def _write_ranking(path: Path, device: torch.device) -> None:
+    gpu = _extension.describe(device)
+    if not {"flash_sm90", "fused"} <= gpu.built:
+        raise ValueError(f"--ranking needs a full build on a Hopper GPU, and this is {gpu.name}")
+    if path.is_dir() or not os.access(path.parent, os.W_OK):
+        raise ValueError(f"cannot write the file {path}")
+    rows = ranking_rows()
+    ready = planned(rows, device, len(os.sched_getaffinity(0)))
+    timed = [
+        (Traits.of(row.problem(train=True)), time_row(row, device))
+        for row in Progress().over(ready, len(rows))
+    ]
+    about = {
+        "device": gpu.name.removeprefix("NVIDIA "),
+        "cuDNN": gpu.cudnn_version,
+        "torch": str(torch.__version__),
+        "command": "python -m te_attn tune --ranking te_attn/_selection/hopper_ranking.json",
+    }
+    path.write_text(measured.as_text(about, timed))
+    print(f"Wrote {len(timed)} problems to {path}")

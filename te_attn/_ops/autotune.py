@@ -12,6 +12,7 @@ from te_attn._backends.base import Gradients, Inputs, Outputs, PlanError
 from te_attn._problem import Problem
 from te_attn._selection import Selection, Settings, choose, ranking, tuning
 from te_attn._selection.settings import SWITCHES, in_backward
+from te_attn._selection.traits import count_scores
 from te_attn._timing import device_time
 
 _MOST_UNFUSED_SCORES = 1 << 24  # beyond this it never wins, and is slow to time
@@ -47,12 +48,12 @@ def _is_open(selection: Selection) -> bool:
     if problem.deterministic or problem.is_empty or eligible[0] not in SWITCHES:
         return False
     names = _candidates(problem, eligible)
-    return len(names) > 1 and not ranking.prefers_flash_by_rule(problem, names)
+    return len(names) > 1 and not ranking.rule_for_flash(problem, names)
 
 
 def _candidates(problem: Problem, eligible: tuple[str, ...]) -> list[str]:
-    scores = (problem.tokens_q or problem.batch * problem.seq_q) * problem.heads * problem.seq_kv
-    return [name for name in eligible if name != "unfused" or scores <= _MOST_UNFUSED_SCORES]
+    is_small = count_scores(problem) <= _MOST_UNFUSED_SCORES
+    return [name for name in eligible if name != "unfused" or is_small]
 
 
 def _time_all(

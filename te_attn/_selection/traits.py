@@ -1,32 +1,34 @@
-"""What a problem's speed depends on, coarsely enough that similar problems share it."""
+"""What a problem's speed depends on."""
 
 from __future__ import annotations
 
-import math
 from typing import NamedTuple
 
 from te_attn._problem import Problem
 
 _MOST_DECODED_ROWS = 16
-# How far apart a feature sets two problems, where a doubling of the length counts as 1.
-_MINOR_FEATURES = {"causal": 1.0, "gqa": 1.0, "deterministic": 2.0}
-_MAJOR_FEATURE = 6.0
+_TILE = 128
 
 
 class Traits(NamedTuple):
     head: int  # the larger head size
-    keys: int  # of one sequence; this and `rows` are rounded up to a power of two
+    keys: int  # of one sequence
     rows: int  # queries of all sequences and heads
     features: tuple[str, ...]
 
     @classmethod
     def of(cls, problem: Problem) -> Traits:
+        is_padded = problem.padding != "none"
         present = {
             "causal": problem.window[1] == 0,
             "window": problem.window[0] >= 0,
             "gqa": problem.heads != problem.kv_heads,
             "thd": problem.q_format == "thd",
-            "padding": problem.padding != "none",
+            "padded-bshd": is_padded and problem.q_format == "bshd",
+            "padded-sbhd": is_padded and problem.q_format == "sbhd",
+            "partial-tile": not is_padded and bool(problem.seq_q % _TILE or problem.seq_kv % _TILE),
+            "fewer-queries": 2 * problem.seq_q <= problem.seq_kv,
+            "narrow-values": problem.head_v <= 128 < problem.head_qk <= 192,
             "mask": problem.mask_type == "arbitrary",
             "bias": problem.has_bias_tensor,
             "alibi": problem.bias_type == "alibi",
@@ -35,26 +37,17 @@ class Traits(NamedTuple):
             "dropout": problem.dropout > 0,
             "deterministic": problem.deterministic and problem.needs_grad,
         }
-        queries = problem.tokens_q or problem.batch * problem.seq_q
         return cls(
             head=max(problem.head_qk, problem.head_v),
-            keys=power_of_two(problem.seq_kv),
-            rows=power_of_two(queries * problem.heads),
+            keys=problem.seq_kv,
+            rows=(problem.tokens_q or problem.batch * problem.seq_q) * problem.heads,
             features=tuple(name for name, is_present in present.items() if is_present),
         )
 
-    def distance(self, other: Traits) -> float:
-        differing = set(self.features) ^ set(other.features)
-        return (
-            3 * abs(math.log2(self.head / other.head))
-            + abs(math.log2(self.keys / other.keys))
-            + abs(math.log2(self.rows / other.rows)) / 2
-            + sum(_MINOR_FEATURES.get(feature, _MAJOR_FEATURE) for feature in differing)
-        )
 
-
-def power_of_two(size: int) -> int:
-    return 1 << max(size - 1, 0).bit_length()
+def count_scores(problem: Problem) -> int:
+    """At most this many, whatever the mask and the lengths."""
+    return (problem.tokens_q or problem.batch * problem.seq_q) * problem.heads * problem.seq_kv
 
 
 def has_changing_lengths(problem: Problem) -> bool:

@@ -12,7 +12,6 @@ import os
 import re
 import shutil
 import uuid
-import warnings
 from pathlib import Path
 
 import torch
@@ -20,8 +19,9 @@ import torch
 from te_attn._device import Device
 from te_attn._problem import Problem
 from te_attn._selection.ranking import Timings
-from te_attn._selection.traits import Traits, power_of_two
+from te_attn._selection.traits import Traits
 from te_attn._version import __version__
+from te_attn._warn import warn
 
 _FORMAT = 1
 
@@ -43,7 +43,7 @@ def cache_folder(device: Device) -> Path:
 def bucket_of(problem: Problem) -> str:
     """Problems with the same name are timed once for all."""
     traits = Traits.of(problem)
-    widths = [f"width{power_of_two(bound + 1)}" for bound in problem.window if bound > 0]
+    widths = [f"width{_power_of_two(bound + 1)}" for bound in problem.window if bound > 0]
     return " ".join(
         [
             "train" if problem.needs_grad else "forward",
@@ -51,12 +51,18 @@ def bucket_of(problem: Problem) -> str:
             problem.q_format,
             f"d{problem.head_qk}/{problem.head_v}",
             f"group{problem.heads // problem.kv_heads}",
-            f"queries{power_of_two(problem.seq_q)} keys{traits.keys} rows{traits.rows}",
+            f"queries{_power_of_two(problem.seq_q)}",
+            f"keys{_power_of_two(traits.keys)}",
+            f"rows{_power_of_two(traits.rows)}",
             *traits.features,
             *widths,
             *["dbias"] * problem.needs_bias_grad,
         ]
     )
+
+
+def _power_of_two(size: int) -> int:
+    return 1 << max(size - 1, 0).bit_length()
 
 
 def recall(problem: Problem, device: Device, reread: bool = False) -> Timings:
@@ -78,7 +84,7 @@ def store(problem: Problem, device: Device, timings: Timings) -> None:
         draft.write_text(json.dumps({"bucket": bucket, "microseconds": timings}) + "\n")
         draft.replace(_file(folder, bucket))
     except OSError as error:
-        warnings.warn(f"te_attn cannot save its tuning in {folder}: {error.strerror}", stacklevel=2)
+        warn(f"te_attn cannot save its tuning in {folder}: {error.strerror}")
 
 
 def clear(device: Device) -> None:
@@ -105,6 +111,6 @@ def _read(folder: Path, bucket: str) -> Timings:
         if record["bucket"] != bucket or not all(t is None or t > 0 for t in timings.values()):
             raise ValueError("it holds something else")
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
-        warnings.warn(f"te_attn is ignoring the damaged tuning file {path}: {error}", stacklevel=2)
+        warn(f"te_attn is ignoring the damaged tuning file {path}: {error}")
         return {}
     return timings
