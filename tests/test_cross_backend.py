@@ -18,8 +18,8 @@ from harness.verdict import refusal, report
 HALF = ["bf16", "fp16"]
 # Each target's dtypes, and how many problems each of its tests draws.
 PLAN = [
-    (targets.UNFUSED_CPU, ["fp32", "fp32", "fp64", *HALF], 8),
-    (targets.FLASH_CPU, ["fp32", "fp32", *HALF], 12),
+    (targets.UNFUSED_CPU, ["fp64"], 3),  # it also takes all of flash's
+    (targets.FLASH_CPU, ["fp32", "fp32", *HALF], 10),
     (targets.UNFUSED_GPU, ["fp32", "fp64", *HALF], 8),
     (targets.SM90, HALF, 30),
     (targets.SM80, HALF, 16),
@@ -60,6 +60,8 @@ def test_drawn(target, dtypes, count, sizes, kind):
         assume(case.has_visible_rows or target is not targets.FUSED)  # it has few to spare
         try:
             line = failure(case, target)
+            if target is targets.FLASH_CPU:
+                line = line or failure(case, targets.UNFUSED_CPU)
         except te_attn.NoBackendError as error:
             assume(target is not targets.FUSED)  # the others must take every one
             line = refusal(case, target, error)
@@ -109,5 +111,7 @@ def test_ladder(target, sizes, backward):
         base.but(seq_q=512, seq_kv=512, mask_type="causal"),
         base.but(seq_q=113, seq_kv=203, dtype="fp16"),
         base.but(seq_q=300, seq_kv=300, batch=2, heads=4, kv_heads=2, mask_type="causal"),
+        base.but(seq_q=650, seq_kv=650, bias_type="post_scale_bias", dropout=0.1),
+        base.but(seq_q=1, seq_kv=650, heads=4, train=False),
     ]
     check(cases, target)

@@ -205,11 +205,7 @@ def test_lengths_in_another_form(target, form):
 
     def converted(*arguments, **keywords):
         changed = {name: convert(keywords[name]) for name in ("cu_seqlens_q", "cu_seqlens_kv")}
-        try:
-            return te_attn.attention(*arguments, **keywords | changed)
-        except ValueError as error:
-            assert form == "on_the_cpu" and "cu_seqlens_q" in str(error)
-            return te_attn.attention(*arguments, **keywords)
+        return te_attn.attention(*arguments, **keywords | changed)
 
     check(packed([200]), target, attention=converted)
 
@@ -258,7 +254,11 @@ def test_unequal_head_sizes(target):
 
 
 def test_one_query_over_very_many_keys_trains(target):
-    check(Case(1, 65536, batch=1, heads=2, kv_heads=1), target)
+    case = Case(1, 65536, batch=1, heads=2, kv_heads=1)
+    data = make_data(case, target.device)
+    data.v *= 64  # or the results would be so small that the error rule's floor let zeros pass
+    data.dout *= 1024
+    check(case, target, data)
 
 
 def test_log_sum_exp_in_the_loss(target):

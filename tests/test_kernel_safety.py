@@ -47,11 +47,11 @@ def test_nan_in_a_neighbouring_sequence_does_not_leak(target, sizes):
             )
 
 
-def assert_repeats_exactly(case, target, repeats, names=None):
+def assert_repeats_exactly(case, target, repeats):
     with target.active(case.deterministic, case.backward), watchdog.watching(case):
         call = Call(case, make_data(case, target.device))
         first = call.raw()
-        changes = dict.fromkeys(names or first, 0)
+        changes = dict.fromkeys(first, 0)
         for _ in range(repeats - 1):
             again = call.raw()
             for name in changes:
@@ -61,12 +61,14 @@ def assert_repeats_exactly(case, target, repeats, names=None):
 
 
 @tuned_sizes
-@targets.on(targets.FLASH_FAMILIES)
+@targets.on([*targets.FLASH_FAMILIES, targets.SM80_SMALL[0]])
 def test_200_repeats_give_identical_bits(target, sizes):
     case = Case(777, 777, 3, 8, 2, mask_type="causal", lse=True, deterministic=True)
     assert_repeats_exactly(sized(case, sizes), target, 200)
     forward = ragged(24, 300, heads=8, kv_heads=2, train=False)
     assert_repeats_exactly(sized(forward, sizes), target, 200)
+    decoding = Case(1, 5000, 3, 8, 2, train=False)
+    assert_repeats_exactly(sized(decoding, sizes), target, 200)
 
 
 @pytest.mark.parametrize("axes", ["1hqk", "b1qk", "111k", "1hq1"])
@@ -112,7 +114,7 @@ def test_long_sequences(target, sizes):
 
 @targets.on([targets.FLASH_CPU, *targets.FLASH_FAMILIES])
 def test_memcheck(target):
-    """Few launches, for compute-sanitizer; see docs/testing.md."""
+    """Few launches, for compute-sanitizer with PYTORCH_NO_CUDA_MEMORY_CACHING=1."""
     lengths = {"lengths_q": (131, 1), "lengths_kv": (77, 203)}
     padded = Case(131, 203, heads=2, kv_heads=1, mask_type="padding", **lengths)
     thd = packed([1, 129, 0, 67], [65, 3, 5, 191], heads=2, kv_heads=1)
@@ -122,6 +124,7 @@ def test_memcheck(target):
         thd.but(head_qk=40, head_v=40, bias_type="alibi", **FEATURES),
         padded.but(padding="holes", bias_type="post_scale_bias", bias_axes="1hqk"),
         Case(131, 203, 1, 2, 1, 59, 59, mask_type="arbitrary"),
+        padded.but(seq_q=2, seq_kv=1031, lengths_q=(2, 1), lengths_kv=(1031, 5), train=False),
     ]
     for case in cases:
         results = run(case, target)
