@@ -39,7 +39,7 @@ class Problem:
     bias_type: str = "no_bias"
     bias_shape: tuple[int, ...] = ()
     bias_dtype: str = ""  # the inputs' dtype or "float32"
-    custom_slopes: bool = False  # the ALiBi slopes differ from the defaults for `heads` heads
+    slopes_per_sequence: bool = False  # the ALiBi slopes have a batch axis
     has_sink: bool = False
     dropout: float = 0.0
 

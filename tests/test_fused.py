@@ -11,6 +11,9 @@ import pytest
 import torch
 
 import te_attn
+from harness import Case, failure, make_data
+from harness.targets import FUSED
+from harness.verdict import report
 from te_attn._backends.base import PlanError
 from te_attn._backends.fused import FusedBackend, plans
 from te_attn._backends.fused.geometry import geometry_of
@@ -21,6 +24,7 @@ SIZES = {"batch": 2, "heads": 8, "kv_heads": 8, "head_qk": 64, "head_v": 64}
 TRAINING = Problem(dtype="bfloat16", seq_q=256, seq_kv=256, needs_grad=True, **SIZES)
 PACKED = {"q_format": "thd", "kv_format": "thd", "padding": "cu_seqlens"}
 BIAS = {"bias_type": "post_scale_bias", "bias_dtype": "bfloat16", "needs_bias_grad": True}
+LONG = {"seq_q": 65536, "seq_kv": 65536}
 WIDE = {"head_qk": 256, "head_v": 256}
 
 
@@ -77,6 +81,12 @@ def test_hopper_accepts_more(changes):
         ("sm90", {"kv_format": "paged"}, "paged"),
         ("sm90", {"seq_q": 1, "seq_kv": 1}, "one query and one key"),
         ("sm90", {"has_sink": True, "returns_max_logit": True}, "sink in the max logit"),
+        ("sm90", {"has_sink": True, "padding": "mask"}, "sink together with a bias or mask"),
+        ("sm90", {"bias_type": "alibi", "slopes_per_sequence": True}, "differ between sequences"),
+        ("sm90", {"bias_type": "alibi", "bottom_right": True, "seq_q": 9}, "from the top left"),
+        ("sm90", {"softcap": 5.0, **BIAS}, "wrong under softcap"),
+        ("sm90", {"deterministic": True, **LONG}, "128 GiB"),
+        ("sm90", {"padding": "mask", **LONG}, "16 GiB"),
     ],
 )
 def test_each_refusal_gives_its_one_reason(arch, changes, reason):
@@ -113,6 +123,31 @@ def test_packed_batches_share_few_geometries():
         packed = problem(tokens_q=sum(lengths), tokens_kv=sum(lengths), **sizes, **PACKED)
         found.add(geometry_of(packed, 90, True))
     assert len(found) <= 12
+
+
+BIASED = Case(200, 200, bias_type="post_scale_bias")
+UNEVEN = {"lengths_q": (200, 77), "lengths_kv": (200, 77)}
+GUARDED = {
+    "bias_of_one_row": BIASED.but(bias_axes="b11k", bias_grad=False),
+    "left_padding": Case(200, 200, mask_type="padding_causal", padding="left", **UNEVEN),
+}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", GUARDED)
+def test_a_fault_of_cudnn_is_guarded(name):
+    report([failure(GUARDED[name], FUSED)])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("dtype", "low"), [("fp16", -65504), ("bf16", -1e4), ("bf16", -1e8), ("bf16", -1e9)]
+)
+def test_rows_of_a_bias_that_are_low_throughout(dtype, low):
+    case = BIASED.but(dtype=dtype, bias_axes="1hqk")
+    data = make_data(case, "cuda")
+    data.bias[:, :, :70] = data.bias[..., :90] = low
+    report([failure(case, FUSED, data)])
 
 
 def attend(q, k, v, backend="fused", **named):

@@ -35,7 +35,6 @@ Options read_options(const py::object& source) {
   read("deterministic", options.deterministic);
   read("tokens_q", options.tokens_q);
   read("tokens_kv", options.tokens_kv);
-  read("builtin_alibi", options.builtin_alibi);
   return options;
 }
 
@@ -67,26 +66,27 @@ void bind_guards(py::module_& module) {
     locate_rows(problem, inputs, from_fields<Side>(q), from_fields<Side>(kv), as_stream(stream));
   });
   module.def("copy_live_rows", [](const Problem& problem, Tensor source, Tensor target,
-                                  Tensor states, Tensor residual, uintptr_t stream) {
-    copy_live_rows(problem.dtype, source, target, states, residual, as_stream(stream));
+                                  Tensor states, Tensor residual, Tensor shifts, uintptr_t stream) {
+    copy_live_rows(problem.dtype, source, target, states, residual, shifts, as_stream(stream));
   });
   module.def("clear_dead_rows", [](Tensor tensor, Tensor states, uintptr_t stream) {
     clear_dead_rows(tensor, states, as_stream(stream));
   });
-  module.def("stage_bias", [](const Problem& problem, const Inputs& inputs, Tensor states_q,
-                              Tensor states_kv, Tensor target, bool is_float32, uintptr_t stream) {
-    stage_bias(problem, inputs, states_q, states_kv, target,
-               is_float32 ? DType::kFloat32 : problem.dtype, as_stream(stream));
-  });
-  module.def("finish_forward", [](Tensor peak, Tensor sum, Tensor states, Tensor sink,
-                                  const Outputs& outputs, uintptr_t stream) {
-    finish_forward(peak, sum, states, sink, outputs, as_stream(stream));
+  module.def("stage_bias",
+             [](const Problem& problem, const Inputs& inputs, Tensor states_q, Tensor states_kv,
+                Tensor target, bool is_float32, Tensor shifts, uintptr_t stream) {
+               stage_bias(problem, inputs, states_q, states_kv, target,
+                          is_float32 ? DType::kFloat32 : problem.dtype, shifts, as_stream(stream));
+             });
+  module.def("finish_forward", [](Tensor peak, Tensor sum, Tensor shifts, Tensor states,
+                                  Tensor sink, const Outputs& outputs, uintptr_t stream) {
+    finish_forward(peak, sum, shifts, states, sink, outputs, as_stream(stream));
   });
   module.def("prepare_backward",
-             [](const Problem& problem, const Outputs& outputs, Tensor dout, Tensor states,
-                Tensor sink, Tensor lse, Tensor dsink_shares, uintptr_t stream) {
-               prepare_backward(problem.dtype, outputs, dout, states, sink, lse, dsink_shares,
-                                as_stream(stream));
+             [](const Problem& problem, const Outputs& outputs, Tensor dout, Tensor shifts,
+                Tensor states, Tensor sink, Tensor lse, Tensor dsink_shares, uintptr_t stream) {
+               prepare_backward(problem.dtype, outputs, dout, shifts, states, sink, lse,
+                                dsink_shares, as_stream(stream));
              });
 }
 

@@ -17,6 +17,13 @@ TE_DEVICE float rounded_if_huge(float value) {
   return value < kHugeBias ? __uint_as_float(__float_as_uint(value) & ~kMantissa) : value;
 }
 
+// Below this, float32 has too few bits left for a score and its product with log2(e).
+constexpr float kLowBias = -0x1p12f;
+
+TE_DEVICE float shift_of(const Tensor& shifts, int batch, int head, int row) {
+  return shifts ? *shifts.at<float>(batch, head, row) : 0;
+}
+
 enum class RowState : uint8_t { kPadding, kAlone, kLive };
 
 TE_DEVICE RowState state_of(const Tensor& states, int batch, int row) {
@@ -128,13 +135,13 @@ struct MarkRows {
 
 template <typename T>
 struct CopyLiveRows {
-  Tensor source, target, states, residual;
+  Tensor source, target, states, residual, shifts;
 
   TE_DEVICE void operator()(int batch, int row, int head, int chunk) const {
     Chunk<T> copy = {};
     if (row < source.size[1] && is_live(states, batch, row)) {
       copy = reinterpret_cast<const Chunk<T>*>(source.at<T>(batch, row, head))[chunk];
-      if (residual) {
+      if (residual && shift_of(shifts, batch, head, row) == 0) {
         const float factor = expf(-*residual.at<float>(batch, head, row));
         for (T& value : copy.values) value = static_cast<float>(value) * factor;
       }
@@ -175,8 +182,32 @@ struct StageBias {
   }
 };
 
+template <typename T>
+struct ShiftLowRows {
+  Tensor bias, shifts;
+  int keys;
+
+  TE_DEVICE void operator()(int batch, int head, int row, int) const {
+    T* values = bias.at<T>(batch, head, row);
+    float largest = -kInfinity;
+    for (int first = 0; first < keys && largest < kLowBias; first += kChunk) {
+      const Chunk<T> chunk = *reinterpret_cast<const Chunk<T>*>(values + first);
+      TE_UNROLL
+      for (int index = 0; index < kChunk; ++index) {
+        if (first + index < keys) largest = fmaxf(largest, chunk.values[index]);
+      }
+    }
+    const bool is_low = kHugeBias < largest && largest < kLowBias;
+    *shifts.at<float>(batch, head, row) = is_low ? largest : 0;
+    for (int key = 0; is_low && key < keys; ++key) {
+      const float value = values[key];
+      if (value > kHugeBias) values[key] = value - largest;
+    }
+  }
+};
+
 struct FinishForward {
-  Tensor peak, sum, states, sink;
+  Tensor peak, sum, shifts, states, sink;
   Outputs outputs;
 
   TE_DEVICE void operator()(int batch, int head, int row, int) const {
@@ -187,9 +218,10 @@ struct FinishForward {
       clear_row(outputs.out, batch, row, head);
       if (sink && state_of(states, batch, row) != RowState::kPadding) lse = *sink.at<float>(head);
     } else if (sum) {
-      const float log_sum = logf(*element(sum));
-      lse = largest + log_sum;
-      residual = largest - lse + log_sum;
+      const float log_sum = logf(*element(sum)), shift = shift_of(shifts, batch, head, row);
+      lse = largest + log_sum + shift;
+      residual = shift - lse + largest + log_sum;
+      largest += shift;
     }
     *element(outputs.lse) = lse;
     if (outputs.lse_residual) *element(outputs.lse_residual) = residual;
@@ -200,7 +232,7 @@ struct FinishForward {
 template <typename T>
 struct PrepareBackward {
   Outputs outputs;
-  Tensor dout, states, sink, guarded_lse, dsink_shares;
+  Tensor dout, shifts, states, sink, guarded_lse, dsink_shares;
 
   TE_DEVICE float dot_with_output(int batch, int head, int row) const {
     const auto* left = reinterpret_cast<const Chunk<T>*>(dout.at<T>(batch, row, head));
@@ -220,8 +252,10 @@ struct PrepareBackward {
     const auto element = [&](const Tensor& tensor) { return tensor.at<float>(batch, head, row); };
     const float lse = *element(outputs.lse);
     const bool empty = !is_live(states, batch, row) || lse == -kInfinity;
+    const float shift = shift_of(shifts, batch, head, row);
+    const float residual = shift != 0 && outputs.lse_residual ? *element(outputs.lse_residual) : 0;
     // +inf makes every probability 0, not NaN. Another backend's lse has yet to be rounded.
-    *element(guarded_lse) = empty ? kInfinity : rounded_if_huge(lse);
+    *element(guarded_lse) = empty ? kInfinity : rounded_if_huge(lse - shift + residual);
     if (!dsink_shares) return;
     const float weight = expf(*sink.at<float>(head) - lse);  // dout carries the residual
     *element(dsink_shares) = empty ? 0 : -weight * dot_with_output(batch, head, row);
@@ -260,11 +294,11 @@ void locate_rows(const Problem& problem, const Inputs& inputs, const Side& q, co
 }
 
 void copy_live_rows(DType dtype, const Tensor& source, const Tensor& target, const Tensor& states,
-                    const Tensor& residual, cudaStream_t stream) {
+                    const Tensor& residual, const Tensor& shifts, cudaStream_t stream) {
   Grid grid = leading_axes(target);
   grid.size3 = target.size[3] / kChunk;
   with_half_type(dtype, [&](auto value) {
-    for_each(grid, stream, CopyLiveRows<decltype(value)>{source, target, states, residual});
+    for_each(grid, stream, CopyLiveRows<decltype(value)>{source, target, states, residual, shifts});
   });
 }
 
@@ -274,7 +308,7 @@ void clear_dead_rows(const Tensor& tensor, const Tensor& states, cudaStream_t st
 
 void stage_bias(const Problem& problem, const Inputs& inputs, const Tensor& states_q,
                 const Tensor& states_kv, const Tensor& target, DType target_dtype,
-                cudaStream_t stream) {
+                const Tensor& shifts, cudaStream_t stream) {
   Grid grid = leading_axes(target);
   grid.size3 = ceil_div(target.size[3], kChunk);
   with_type(problem.bias_dtype, [&](auto source_value) {
@@ -285,19 +319,27 @@ void stage_bias(const Problem& problem, const Inputs& inputs, const Tensor& stat
                      static_cast<float>(problem.bias_scale), problem.kv.rows});
     });
   });
+  if (!shifts) return;
+  with_type(target_dtype, [&](auto value) {
+    for_each(leading_axes(target), stream,
+             ShiftLowRows<decltype(value)>{target, shifts, problem.kv.rows});
+  });
 }
 
-void finish_forward(const Tensor& peak, const Tensor& sum, const Tensor& states, const Tensor& sink,
-                    const Outputs& outputs, cudaStream_t stream) {
-  for_each(leading_axes(outputs.lse), stream, FinishForward{peak, sum, states, sink, outputs});
+void finish_forward(const Tensor& peak, const Tensor& sum, const Tensor& shifts,
+                    const Tensor& states, const Tensor& sink, const Outputs& outputs,
+                    cudaStream_t stream) {
+  for_each(leading_axes(outputs.lse), stream,
+           FinishForward{peak, sum, shifts, states, sink, outputs});
 }
 
-void prepare_backward(DType dtype, const Outputs& outputs, const Tensor& dout, const Tensor& states,
-                      const Tensor& sink, const Tensor& lse, const Tensor& dsink_shares,
-                      cudaStream_t stream) {
+void prepare_backward(DType dtype, const Outputs& outputs, const Tensor& dout, const Tensor& shifts,
+                      const Tensor& states, const Tensor& sink, const Tensor& lse,
+                      const Tensor& dsink_shares, cudaStream_t stream) {
   with_half_type(dtype, [&](auto value) {
-    for_each(leading_axes(outputs.lse), stream,
-             PrepareBackward<decltype(value)>{outputs, dout, states, sink, lse, dsink_shares});
+    for_each(
+        leading_axes(outputs.lse), stream,
+        PrepareBackward<decltype(value)>{outputs, dout, shifts, states, sink, lse, dsink_shares});
   });
 }
 

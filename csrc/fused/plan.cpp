@@ -164,14 +164,8 @@ class CustomScores {
     const auto index = [&](int axis) {
       return integer(graph->pointwise(score, on_integers(Mode::GEN_INDEX).set_axis(axis)));
     };
-    const auto combine = [&](const Value& left, Mode mode, const Value& right) {
-      return integer(graph->pointwise(left, right, on_integers(mode)));
-    };
     const Value row = index(2), column = index(3);
-    Value distance = combine(column, Mode::SUB, row);
-    if (options_.bottom_right) {
-      distance = combine(combine(distance, Mode::SUB, lengths_kv_), Mode::ADD, lengths_q_);
-    }
+    const Value distance = integer(graph->pointwise(column, row, on_integers(Mode::SUB)));
     const Value slanted = graph->pointwise(distance, slopes_, Pointwise().set_mode(Mode::MUL));
     if (options_.window_right == 0) {  // no visible distance is positive
       return graph->pointwise(score, slanted, Pointwise().set_mode(Mode::ADD));
@@ -206,7 +200,6 @@ std::shared_ptr<CustomScores> configure(Attributes& attributes, Operands& operan
         [=](Graph graph, Value score) { return scores->forward(graph, score); });
     return scores;
   }
-  if (options.builtin_alibi) attributes.set_alibi_mask(true);
   const Band band(options);
   attributes.set_diagonal_alignment(band.alignment);
   if (band.left) attributes.set_diagonal_band_left_bound(*band.left);

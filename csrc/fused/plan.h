@@ -30,7 +30,6 @@ struct Options {
   bool custom_scores = false;  // spell out ALiBi, softcap and the masks as pointwise operations
   bool deterministic = false;
   int64_t tokens_q = 0, tokens_kv = 0;  // most rows of a ragged buffer; sizes the workspace
-  bool builtin_alibi = false;
 };
 
 struct BuildError : std::runtime_error {

@@ -34,13 +34,16 @@ class FusedBackend(Backend):
             peak = call.statistic("lse")
         else:
             call.tensors["lse"] = outputs.lse
-        call.prepare()
+        call.locate_rows()
         if biased:
             add_bias(call)
+        call.fill_copies()
         call.run()
         if peak is not None:
             sink = call.tensors.get("sink")
-            call.guards.finish_forward(peak, total, call.q_states, sink, outputs, call.stream)
+            call.guards.finish_forward(
+                peak, total, call.shifts, call.q_states, sink, outputs, call.stream
+            )
 
     def backward(
         self,
@@ -66,11 +69,12 @@ class FusedBackend(Backend):
             call.statistic("lse")
         else:
             call.tensors["lse"] = outputs.lse.contiguous()
-        call.prepare()
+        call.locate_rows()
+        if biased:
+            add_bias(call, backward=True, with_gradient=gradients.dbias is not None)
+        call.fill_copies()
         if guarded:
             _prepare_statistics(call, outputs, gradients.dsink)
-        if biased:
-            add_bias(call, with_gradient=gradients.dbias is not None)
         call.run()
         if call.q_states is not None:
             call.guards.clear_dead_rows(gradients.dq, call.q_states, call.stream)
@@ -92,6 +96,7 @@ def _prepare_statistics(call: Call, outputs: Outputs, dsink: Tensor | None) -> N
         _extension.native(call.problem),
         outputs._replace(out=tensors["out"]),
         tensors["dout"],
+        call.shifts,
         call.q_states,
         call.inputs.sink,
         tensors["lse"],

@@ -11,13 +11,13 @@ from te_attn._backends.fused.call import Call
 ROW_MULTIPLE = 8  # keeps rows aligned
 
 
-def add_bias(call: Call, *, with_gradient: bool = False) -> None:
-    """Stage the bias, and room for its gradient. The call must have been prepared."""
+def add_bias(call: Call, *, backward: bool = False, with_gradient: bool = False) -> None:
+    """Stage the bias, and room for its gradient. The call's rows must have been located."""
     problem, inputs = call.problem, call.inputs
     by_mask = problem.padding == "mask"
     shapes = [tensor.shape[:3] for tensor in (inputs.bias, inputs.mask) if tensor is not None]
-    # cuDNN does not sum a bias's gradient over rows.
-    least = (problem.batch if by_mask else 1, 1, problem.seq_q if with_gradient else 1)
+    # cuDNN's backward misreads a bias of one row, and does not sum a gradient over rows.
+    least = (problem.batch if by_mask else 1, 1, problem.seq_q if backward else 1)
     batch, heads, rows = (max(sizes) for sizes in zip(least, (1, 1, 1), *shapes, strict=True))
     keys = call.geometry.seq_kv
     shape = (batch, heads, rows, -(-keys // ROW_MULTIPLE) * ROW_MULTIPLE)
@@ -28,8 +28,12 @@ def add_bias(call: Call, *, with_gradient: bool = False) -> None:
     staged = call.tensors["bias"] = call.empty(shape, dtype)[..., :keys]
     q_states = call.q_states if by_mask and rows > 1 else None
     kv_states = call.kv_states if by_mask else None
+    if inputs.bias is not None:
+        call.shifts = call.empty(shape[:3], torch.float32)
     native = _extension.native(problem)
-    call.guards.stage_bias(native, inputs, q_states, kv_states, staged, is_float32, call.stream)
+    call.guards.stage_bias(
+        native, inputs, q_states, kv_states, staged, is_float32, call.shifts, call.stream
+    )
     if with_gradient:  # cuDNN does not write the tiles that it skips
         call.tensors["dbias"] = staged.new_zeros(shape)[..., :keys]
 

@@ -26,6 +26,7 @@ class Call:
         self.tensors: dict[str, Tensor] = {}
         self.q_states: Tensor | None = None
         self.kv_states: Tensor | None = None
+        self.shifts: Tensor | None = None  # what was subtracted from each row of the bias
         if may_have_dead_rows(problem):
             self.q_states = self.empty(inputs.q.shape[:2], torch.uint8)
             self.kv_states = self.empty(inputs.k.shape[:2], torch.uint8)
@@ -75,15 +76,19 @@ class Call:
         self.tensors[role] = tensor
         return tensor
 
-    def prepare(self) -> None:
-        """Once all tensors are given: find the rows' states, and fill the copies."""
+    def locate_rows(self) -> None:
+        """Once all rows are given: find their states, lengths and offsets."""
         if self.geometry.has_lengths:
             q_side = self._side("q", plans.QUERY_ROLES + plans.STATISTIC_ROLES, self.q_states)
             kv_side = self._side("kv", plans.KEY_ROLES, self.kv_states)
             native = _extension.native(self.problem)
             self.guards.locate_rows(native, self.inputs, q_side, kv_side, self.stream)
+
+    def fill_copies(self) -> None:
+        """Once the rows are located and the bias is staged."""
         for copy in self._to_clean:
-            self.guards.copy_live_rows(_extension.native(self.problem), *copy, self.stream)
+            native = _extension.native(self.problem)
+            self.guards.copy_live_rows(native, *copy, self.shifts, self.stream)
 
     def run(self) -> None:
         plans.run_plan(self.geometry, self.tensors, self.stream)

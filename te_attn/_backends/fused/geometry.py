@@ -25,7 +25,6 @@ class GraphOptions(NamedTuple):
     deterministic: bool
     tokens_q: int = 0
     tokens_kv: int = 0
-    builtin_alibi: bool = False
 
 
 class Geometry(NamedTuple):
@@ -138,7 +137,7 @@ def _is_ragged(problem: Problem, arch: int) -> bool:
 def geometry_of(problem: Problem, arch: int, backward: bool) -> Geometry:
     ragged, decoding = _is_ragged(problem, arch), is_decoding(problem)
     batch, seq_q, seq_kv = problem.batch, problem.seq_q, problem.seq_kv
-    if is_packed(problem) and problem.bias_type != "alibi":  # slopes may come per sequence
+    if is_packed(problem):
         batch = min(bucket(batch, 8), MOST_SEQUENCES)
     if ragged and not (decoding and seq_q == 1 and not problem.has_sink):
         seq_q = bucket(seq_q, TILE)

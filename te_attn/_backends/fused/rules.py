@@ -9,6 +9,7 @@ from te_attn._device import Device
 from te_attn._problem import Problem
 
 OLDEST_CUDNN = 91002
+MOST_SCRATCH_BYTES = 8 * 2**30
 
 
 def _version_name(version: int) -> str:
@@ -108,7 +109,38 @@ def sink(problem: Problem, device: Device) -> str | None:
         return "cuDNN has no softmax sink for a single query"
     if problem.returns_max_logit:
         return "cuDNN would count the softmax sink in the max logit"
+    if geometry.has_bias_operand(problem):
+        return "cuDNN has no softmax sink together with a bias or mask tensor"
     return _needs_cudnn(device, 91800, "a softmax sink")
+
+
+def alibi(problem: Problem, device: Device) -> str | None:
+    if problem.slopes_per_sequence:
+        return "cuDNN misreads ALiBi slopes that differ between sequences"
+    if problem.bias_type == "alibi" and geometry.aligns_bottom_right(problem):
+        return "cuDNN measures ALiBi's distances from the top left only"
+    return None
+
+
+def softcap_with_bias_gradient(problem: Problem, device: Device) -> str | None:
+    if problem.softcap and problem.needs_bias_grad:
+        return "cuDNN's bias gradient is wrong under softcap"
+    return None
+
+
+def bounded_memory(problem: Problem, device: Device) -> str | None:
+    if not problem.needs_grad:
+        return None
+    plan = geometry.geometry_of(problem, device.arch, True)
+    stores_scores = problem.needs_bias_grad or (problem.deterministic and device.arch // 10 == 9)
+    if stores_scores:
+        copies = plan.batch * plan.heads
+    else:
+        copies = plan.batch if problem.padding == "mask" else 0
+    scratch = 2 * copies * plan.seq_q * plan.seq_kv
+    if scratch > MOST_SCRATCH_BYTES:
+        return f"cuDNN's backward would need {scratch / 2**30:.0f} GiB for a value per score"
+    return None
 
 
 def determinism(problem: Problem, device: Device) -> str | None:
@@ -158,6 +190,9 @@ RULES: tuple[Rule, ...] = (
     no_lse_gradient,
     more_than_one_score,
     sink,
+    alibi,
+    softcap_with_bias_gradient,
+    bounded_memory,
     determinism,
     dropout_with_bias,
     sound_window,
