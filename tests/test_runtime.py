@@ -2,6 +2,7 @@
 
 import gc
 import os
+import runpy
 import shutil
 import subprocess
 import sys
@@ -17,7 +18,7 @@ from torch.utils.checkpoint import checkpoint
 
 import te_attn
 from harness import targets
-from te_attn import _extension, _selection
+from te_attn import _extension, _requirements, _selection
 from te_attn._backends.fused.plans import build_plan
 from te_attn._ops import describe, replay
 
@@ -251,3 +252,9 @@ def test_package_without_its_extension_imports_and_says_so(tmp_path):
     shutil.copytree(Path(te_attn.__file__).parent, tmp_path / "te_attn", ignore=ignored)
     output = run_alone("te_attn.attention(*torch.ones(3, 4, 1, 1, 8))", tmp_path, tmp_path)
     assert "NoBackendError" in output and "extension did not load" in output, output
+
+
+def test_old_torch_is_named(monkeypatch):
+    monkeypatch.setattr(torch, "__version__", "2.8.1+cu128")
+    with pytest.raises(ImportError, match=r"needs torch 2\.9 or later, and this is 2\.8\.1"):
+        runpy.run_path(_requirements.__file__)
