@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import te_attn
-from harness import Case, failure, make_data
+from harness import Case, failure, make_data, packed
 from harness.targets import FUSED
 from harness.verdict import report
 from te_attn._backends.base import PlanError
@@ -130,6 +130,8 @@ UNEVEN = {"lengths_q": (200, 77), "lengths_kv": (200, 77)}
 GUARDED = {
     "bias_of_one_row": BIASED.but(bias_axes="b11k", bias_grad=False),
     "left_padding": Case(200, 200, mask_type="padding_causal", padding="left", **UNEVEN),
+    "packed_q_and_dense_dq": packed([130, 57, 200], packing="3hd"),
+    "padded_slices": Case(200, 200, mask_type="padding", memory="sliced", **UNEVEN),
 }
 
 

@@ -63,6 +63,9 @@ class FusedBackend(Backend):
         call.read("dout", dout, outputs.lse_residual)
         for role in ("dq", "dk", "dv"):
             call.write(role, getattr(gradients, role))
+        if call.geometry.ragged:  # cuDNN finds a sequence's dq through the offsets of q
+            call.share_layout("q", "dq")
+            call.share_layout("out", "dout")
         biased = has_bias_operand(problem)
         guarded = biased or gradients.dsink is not None or _guards_statistics(call)
         if guarded:

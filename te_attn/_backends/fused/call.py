@@ -66,6 +66,20 @@ class Call:
             self._to_copy_back.append((target, tensor))
         self.tensors[role] = tensor
 
+    def share_layout(self, *roles: str) -> None:
+        """Give tensors of one shape the same strides, by copying if they differ."""
+        tensors = [self.tensors[role] for role in roles]
+        if len({(plans.row_stride(tensor), tensor.stride(2)) for tensor in tensors}) == 1:
+            return
+        for role, tensor in zip(roles, tensors, strict=True):
+            if tensor.is_contiguous():
+                continue
+            self.tensors[role] = self.empty(tensor.shape, tensor.dtype)
+            if role == "dq":
+                self._to_copy_back.append((tensor, self.tensors[role]))
+            else:
+                self.tensors[role].copy_(tensor)
+
     def statistic(self, role: str) -> Tensor:
         """A new [batch, heads, rows], laid out as the plan wants."""
         batch, rows, heads, _ = self.inputs.q.shape
