@@ -82,8 +82,8 @@ class Rig:
         results = (compute(model) for model in (self.exact, self.eager, self.ours))
         floor = 2e-5 if self.ours.dtype == torch.float32 else 1e-2
         for index, (exact, eager, ours) in enumerate(zip(*results, strict=True)):
-            bound = 2 * (eager - exact).norm() + floor * exact.norm()
-            assert (ours - exact).norm() <= bound, f"result {index}"
+            error, of_eager, size = (x.norm().item() for x in (ours - exact, eager - exact, exact))
+            assert error <= 2 * of_eager + floor * size, f"result {index}, of {exact.shape}"
 
 
 def training_step(model, tokens, real=None, **inputs):
