@@ -18,9 +18,14 @@ try:
 except ImportError as error:
     _C, load_error = None, str(error)
 
+# The allocators of torch.compile's generated code, which skip the dispatcher. They take a size,
+# strides and a dtype, and use the current device.
+_guards: Any = torch._C._dynamo.guards
+ALLOCATORS = {"cpu": _guards._empty_strided_cpu, "cuda": _guards._empty_strided_cuda}
+
 
 def part(name: str) -> Any:
-    """A submodule of the extension, or None if it is not built."""
+    """A submodule or class of the extension, or None if it is not built."""
     return getattr(_C, name, None)
 
 

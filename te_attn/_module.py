@@ -198,14 +198,9 @@ class DotProductAttention(torch.nn.Module):
         `checkpoint_core_attention`, `fast_zero_fill`, `pad_between_seqs` and `num_splits` change
         nothing: no backend keeps its scores, and gaps and splits are always handled.
         """
-        _refuse_missing_features(
-            fp8_output,
-            bf16_backward,
-            score_mod,
-            score_mod_bprop,
-            score_mod_tensors,
-            score_mod_bprop_tensors,
-        )
+        unsupported = (fp8_output, bf16_backward, score_mod, score_mod_bprop)
+        if any(unsupported) or score_mod_tensors or score_mod_bprop_tensors:
+            _refuse_missing_features(*unsupported, score_mod_tensors, score_mod_bprop_tensors)
         if window_size is None and self.window_size[0] != -1:
             window_size = self.window_size
         options = check.read_options(

@@ -1,6 +1,7 @@
 // The extension's entry point, and the description of a problem that all its parts share.
 #include <string>
 
+#include "bindings/frame.h"
 #include "bindings/parts.h"
 
 namespace te_attn::bindings {
@@ -56,6 +57,14 @@ Problem read_problem(const py::object& source) {
 
 PYBIND11_MODULE(_C, module) {
   py::class_<Problem>(module, "Problem").def(py::init(&read_problem));
+  py::class_<Frame>(module, "Frame")
+      .def(py::init([](py::handle holders, const Inputs& inputs, const Outputs& outputs) {
+        return Frame({inputs, outputs}, holders);
+      }))
+      .def(py::init([](py::handle holders, const Inputs& inputs, const Outputs& outputs,
+                       const Tensor& dout, const Tensor& dlse, const Gradients& gradients) {
+        return Frame({inputs, outputs, dout, dlse, gradients}, holders);
+      }));
   for (const Part& part : parts()) {
     py::module_ submodule = module.def_submodule(part.name);
     part.bind(submodule);

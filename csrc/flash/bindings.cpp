@@ -1,4 +1,5 @@
 // te_attn._C.flash
+#include "bindings/frame.h"
 #include "bindings/parts.h"
 #include "flash/attention.h"
 #include "flash/support/support.h"
@@ -39,12 +40,22 @@ void bind(py::module_& module) {
                             const Tensor& dout, const Tensor& dlse, const Gradients& gradients) {
     backward(make_call(target, stream, allocate), problem, inputs, outputs, dout, dlse, gradients);
   });
-  module.def("packed_mask_bytes", &packed_mask_bytes);
-  module.def("pack_mask",
-             [](const Target& target, uintptr_t stream, const Tensor& mask, const Tensor& buffer) {
-               pack_mask(make_call(target, stream, py::none()), mask,
-                         view_packed_mask(mask, buffer.data));
+  module.def("repeat",
+             [](const Target& target, uintptr_t stream, py::handle allocate, const Problem& problem,
+                const bindings::Frame& frame, py::handle holders) {
+               const auto [inputs, outputs, dout, dlse, gradients] = frame.at(holders);
+               const Call call = make_call(target, stream, allocate);
+               if (dout) {
+                 backward(call, problem, inputs, outputs, dout, dlse, gradients);
+               } else {
+                 forward(call, problem, inputs, outputs);
+               }
              });
+  module.def("packed_mask_bytes", &packed_mask_bytes);
+  module.def("pack_mask", [](const Target& target, uintptr_t stream, const Tensor& mask,
+                             const Tensor& buffer) {
+    pack_mask(make_call(target, stream, py::none()), mask, view_packed_mask(mask, buffer.data));
+  });
 }
 
 const bindings::RegisterPart registered("flash", bind);

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-from functools import lru_cache
 from typing import Any
 
-import torch
-
+from te_attn._arguments.memory import remembered
 from te_attn._arguments.scalars import choice, integer, real
 from te_attn._options import Options
 from te_attn._selection.settings import backend_name
@@ -69,6 +67,7 @@ def softcap(value: object) -> float:
     return real("softcap", value, 0, _LARGEST, "a positive finite number, or None")
 
 
+@remembered
 def _read(
     qkv_format: object,
     attn_mask_type: object,
@@ -109,18 +108,9 @@ def _read(
     return options, warning
 
 
-_read_cached = lru_cache(maxsize=256, typed=True)(_read)
-
-
 def read_options(*arguments: object) -> Options:
     """Takes the arguments of `_read`, in order."""
-    read = None
-    if not torch.compiler.is_compiling():
-        try:  # noqa: SIM105 - contextlib.suppress costs a microsecond
-            read = _read_cached(*arguments)
-        except TypeError:  # a list cannot be a key; a wrong type fails again below
-            pass
-    options, warning = read or _read(*arguments)
+    options, warning = _read(*arguments)
     if warning:
         warn(warning)
     return options

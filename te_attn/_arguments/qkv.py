@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from te_attn._arguments.memory import remembered
 from te_attn._arguments.scalars import tensor
 from te_attn._options import Options
 
@@ -16,6 +17,7 @@ _AXES = {
     "bshd": ("batch", "seq", "heads", "head size"),
     "thd": ("tokens", "heads", "head size"),
 }
+_SEPARATE = ("query_layer", "key_layer", "value_layer")
 
 
 class Sizes(NamedTuple):
@@ -35,10 +37,9 @@ def read_qkv(
 ) -> tuple[Tensor, Any, Any, Sizes, Options]:
     """The three tensors after autocast, with None for those that packing replaces."""
     if qkv is None and kv is None:
-        names = ("query_layer", "key_layer", "value_layer")
-        q = _first(names[0], q)
-        k, v = _like(names[1], k, q), _like(names[2], v, q)
-        return q, k, v, _sizes(q.shape, k.shape, v.shape, names, options.q_format), options
+        q = _first("query_layer", q)
+        k, v = _like("key_layer", k, q), _like("value_layer", v, q)
+        return q, k, v, _sizes(q.shape, k.shape, v.shape, _SEPARATE, options.q_format), options
 
     _check_packed_alone(q, k, v, qkv, kv)
     if packed_axis not in (-3, -2):
@@ -46,14 +47,22 @@ def read_qkv(
     if qkv is not None:
         names = ("qkv_layer", "qkv_layer", "qkv_layer")
         q = _first(names[0], qkv)
-        q_shape = kv_shape = _unpacked_shape(names[0], q, 3, packed_axis, options.q_format)
+        q_shape = kv_shape = _unpacked_shape(names[0], q.shape, 3, packed_axis, options.q_format)
     else:
         names = ("query_layer", "kv_layer", "kv_layer")
         q = _first(names[0], q)
         k = _like(names[1], kv, q)
-        q_shape, kv_shape = q.shape, _unpacked_shape(names[1], k, 2, packed_axis, options.q_format)
-    options = options._replace(packing="kv" if qkv is None else "qkv", packed_axis=packed_axis)
+        q_shape, kv_shape = (
+            q.shape,
+            _unpacked_shape(names[1], k.shape, 2, packed_axis, options.q_format),
+        )
+    options = _with_packing(options, "kv" if qkv is None else "qkv", packed_axis)
     return q, k, None, _sizes(q_shape, kv_shape, kv_shape, names, options.q_format), options
+
+
+@remembered
+def _with_packing(options: Options, packing: str, axis: int) -> Options:
+    return options._replace(packing=packing, packed_axis=axis)
 
 
 def _autocast(value: Tensor) -> Tensor:
@@ -89,8 +98,9 @@ def _check_packed_alone(q: object, k: object, v: object, qkv: object, kv: object
             raise ValueError(f"{name} is given with {packed}, which replaces it; expected None")
 
 
-def _unpacked_shape(name: str, packed: Tensor, count: int, axis: int, tensor_format: str) -> Any:
-    axes, shape = _AXES[tensor_format], tuple(packed.shape)
+@remembered
+def _unpacked_shape(name: str, whole: Any, count: int, axis: int, tensor_format: str) -> Any:
+    axes, shape = _AXES[tensor_format], tuple(whole)
     if len(shape) != len(axes) + 1 or shape[axis] != count:
         expected = ", ".join((*axes[: axis + 1], str(count), *axes[axis + 1 :]))
         raise ValueError(
@@ -100,6 +110,7 @@ def _unpacked_shape(name: str, packed: Tensor, count: int, axis: int, tensor_for
     return shape[:axis] + shape[axis + 1 :]
 
 
+@remembered
 def _sizes(q: Any, k: Any, v: Any, names: tuple[str, str, str], tensor_format: str) -> Sizes:
     axes = _AXES[tensor_format]
     for name, shape in zip(names, (q, k, v), strict=True):

@@ -16,7 +16,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -88,6 +88,13 @@ class Gradients(NamedTuple):
     dsink: Tensor | None = None
 
 
+class Repeat(NamedTuple):
+    """Returned by a pass of ours that was one call of the extension, on the very tensors given."""
+
+    launch: Callable[[Any, tuple[Any, ...]], None]  # takes a _C.Frame and its new holders
+    tensors: tuple[Any, ...]  # the pass's arguments after the problem
+
+
 class Backend(ABC):
     """One way to compute attention. It gives the right answer or refuses."""
 
@@ -99,7 +106,7 @@ class Backend(ABC):
         return [reason for rule in self.rules if (reason := rule(problem, device))]
 
     @abstractmethod
-    def forward(self, problem: Problem, inputs: Inputs, outputs: Outputs) -> None:
+    def forward(self, problem: Problem, inputs: Inputs, outputs: Outputs) -> Repeat | None:
         """Fill `outputs`. The inputs' device is current, and no size is 0."""
 
     @abstractmethod
@@ -111,7 +118,7 @@ class Backend(ABC):
         dout: Tensor,
         dlse: Tensor | None,
         gradients: Gradients,
-    ) -> None:
+    ) -> Repeat | None:
         """Fill `gradients`.
 
         `outputs` may be those of a larger problem of which these keys are a part, with no

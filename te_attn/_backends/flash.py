@@ -4,13 +4,17 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from te_attn._backends.base import Backend, Gradients, Inputs, Outputs
-from te_attn._backends.flash_cpu import CpuFlash
+from te_attn._backends.base import Backend, Gradients, Inputs, Outputs, Repeat
+from te_attn._backends.flash_cpu import ISA_VARIABLE, CpuFlash
 from te_attn._backends.flash_gpu import GpuFlash, pack_mask
+from te_attn._backends.flash_plan import SWITCH_CHOICES
 from te_attn._device import Device
+from te_attn._environment import reader
 from te_attn._problem import Problem
 
-__all__ = ["FlashBackend", "pack_mask"]
+__all__ = ["FlashBackend", "pack_mask", "read_variables"]
+
+read_variables = reader((*SWITCH_CHOICES, ISA_VARIABLE))  # all that steer the kernels
 
 _CPU, _GPU = CpuFlash(), GpuFlash()
 
@@ -21,8 +25,8 @@ class FlashBackend(Backend):
     def refusals(self, problem: Problem, device: Device) -> list[str]:
         return (_GPU if device.kind == "cuda" else _CPU).refusals(problem, device)
 
-    def forward(self, problem: Problem, inputs: Inputs, outputs: Outputs) -> None:
-        (_GPU if inputs.q.is_cuda else _CPU).forward(problem, inputs, outputs)
+    def forward(self, problem: Problem, inputs: Inputs, outputs: Outputs) -> Repeat | None:
+        return (_GPU if inputs.q.is_cuda else _CPU).forward(problem, inputs, outputs)
 
     def backward(
         self,
@@ -32,6 +36,6 @@ class FlashBackend(Backend):
         dout: Tensor,
         dlse: Tensor | None,
         gradients: Gradients,
-    ) -> None:
+    ) -> Repeat | None:
         kernels = _GPU if inputs.q.is_cuda else _CPU
-        kernels.backward(problem, inputs, outputs, dout, dlse, gradients)
+        return kernels.backward(problem, inputs, outputs, dout, dlse, gradients)

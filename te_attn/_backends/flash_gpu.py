@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
-from functools import cache, lru_cache, partial
+from functools import cache, lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from te_attn._backends.base import Backend, Gradients, Inputs, Outputs
+from te_attn._backends.base import Backend, Gradients, Inputs, Outputs, Repeat
 from te_attn._backends.flash_plan import Plan, Switches, plan, read_switches
 from te_attn._backends.rules import not_built, pages_need_no_gradient
 from te_attn._device import Device
-from te_attn._extension import current_stream, describe, native, part
+from te_attn._extension import ALLOCATORS, current_stream, describe, native, part
 from te_attn._problem import Problem
 
 _MAX_HEAD_SIZE = 256
@@ -56,13 +57,14 @@ class GpuFlash(Backend):
     name = "flash"
     rules = (_has_tensor_cores, _is_half_precision, _heads_fit, _rows_fit, pages_need_no_gradient)
 
-    def forward(self, problem: Problem, inputs: Inputs, outputs: Outputs) -> None:
-        _, target, allocate, problem_ = _prepare(problem, inputs.q.device, read_switches())
+    def forward(self, problem: Problem, inputs: Inputs, outputs: Outputs) -> Repeat | None:
+        _, target, problem_, launch = _prepare(problem, inputs.q.device, read_switches())
         out = _writable(outputs.out)
         written = outputs if out is outputs.out else outputs._replace(out=out)
-        stream = current_stream(out)
-        part("flash").forward(target, stream, allocate, problem_, _readable_inputs(inputs), written)
+        tensors = (_readable_inputs(inputs), written)
+        part("flash").forward(target, current_stream(out), _scratch, problem_, *tensors)
         _gather(outputs.out, out)
+        return Repeat(launch, tensors) if tensors[0] is inputs and written is outputs else None
 
     def backward(
         self,
@@ -72,8 +74,8 @@ class GpuFlash(Backend):
         dout: Tensor,
         dlse: Tensor | None,
         gradients: Gradients,
-    ) -> None:
-        chosen, target, allocate, problem_ = _prepare(problem, inputs.q.device, read_switches())
+    ) -> Repeat | None:
+        chosen, target, problem_, launch = _prepare(problem, inputs.q.device, read_switches())
         written = Gradients(
             _writable(gradients.dq),
             _writable(gradients.dk, chosen.key_parts),
@@ -83,7 +85,7 @@ class GpuFlash(Backend):
         )
         saved = Outputs(_readable(outputs.out), outputs.lse, outputs.lse_residual)
         tensors = (_readable_inputs(inputs), saved, _readable(dout), dlse, written)
-        part("flash").backward(target, current_stream(dout), allocate, problem_, *tensors)
+        part("flash").backward(target, current_stream(dout), _scratch, problem_, *tensors)
 
         for whole, parts in zip(gradients[:3], written[:3], strict=True):
             _gather(whole, parts)
@@ -92,6 +94,11 @@ class GpuFlash(Backend):
             gradients.dbias.copy_(written.dbias.sum_to_size(gradients.dbias.shape))
         if written.dsink is not None:
             torch.sum(written.dsink, (0, 2), out=gradients.dsink)
+        given, used = (
+            (inputs, outputs.out, dout, *gradients),
+            (tensors[0], saved.out, tensors[2], *written),
+        )
+        return Repeat(launch, tensors) if all(map(operator.is_, given, used)) else None
 
 
 def pack_mask(mask: Tensor) -> Tensor | None:
@@ -109,10 +116,19 @@ def pack_mask(mask: Tensor) -> Tensor | None:
 @lru_cache(maxsize=1024)
 def _prepare(
     problem: Problem, device: torch.device, switches: Switches
-) -> tuple[Plan, Any, Callable[[int], Tensor], Any]:
+) -> tuple[Plan, Any, Any, Callable[[Any, Any], None]]:
     chosen = plan(problem, describe(device), switches)
-    allocate = partial(torch.empty, dtype=torch.uint8, device=device)
-    return chosen, _target(device, chosen), allocate, native(problem)
+    run, target, problem_ = part("flash").repeat, _target(device, chosen), native(problem)
+    index = device.index
+
+    def launch(frame: Any, holders: Any) -> None:
+        run(target, torch._C._cuda_getCurrentRawStream(index), _scratch, problem_, frame, holders)
+
+    return chosen, target, problem_, launch
+
+
+def _scratch(size: int) -> Tensor:
+    return ALLOCATORS["cuda"]((size,), (1,), torch.uint8)
 
 
 @cache

@@ -12,7 +12,7 @@ _KEY_TILE = 128
 # The one-pass backward saves two of seven products, and pays for a float32 copy of dq. Rows must
 # see about this many keys before that is a gain.
 _ONE_PASS_KEYS = 768
-_CHOICES = {
+SWITCH_CHOICES = {
     "TE_ATTN_FLASH_FAMILY": ("sm80", "sm90"),
     "TE_ATTN_FLASH_SHARED_KB": ("99", "163", "227"),
     "TE_ATTN_FLASH_BACKWARD": ("one_pass", "two_pass"),
@@ -35,7 +35,7 @@ class Plan(NamedTuple):
 
 
 def read_switches() -> Switches:
-    return Switches._make(os.environ.get(name, "") for name in _CHOICES)
+    return Switches._make(os.environ.get(name, "") for name in SWITCH_CHOICES)
 
 
 def plan(problem: Problem, device: Device, switches: Switches) -> Plan:
@@ -54,7 +54,7 @@ def plan(problem: Problem, device: Device, switches: Switches) -> Plan:
 
 def _checked(switches: Switches) -> list[str]:
     values = [value.strip().lower() for value in switches]
-    for (name, choices), value in zip(_CHOICES.items(), values, strict=True):
+    for (name, choices), value in zip(SWITCH_CHOICES.items(), values, strict=True):
         if value and value not in choices:
             raise ValueError(f"{name} is {value!r}; expected one of {', '.join(choices)}")
     return values

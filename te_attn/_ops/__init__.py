@@ -46,7 +46,7 @@ def forward(
 ) -> tuple[Outputs, Selection]:
     """The forward alone, outside autograd. Dropout needs `inputs.seed`."""
     _, outputs = layout.allocate_outputs(inputs, options)
-    return outputs, run_forward(inputs, options, outputs, needs_grad, needs_bias_grad)
+    return outputs, run_forward(inputs, options, outputs, needs_grad, needs_bias_grad)[0]
 
 
 def backward(

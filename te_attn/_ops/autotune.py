@@ -26,7 +26,7 @@ def tuned_choice(
 ) -> Selection:
     """The choice after tuning, which scribbles on `outputs` and draws no random number."""
     problem, device = selection.problem, inputs.q.device
-    if not _is_open(selection):
+    if not is_open(selection):
         return selection
     if in_backward() or (inputs.q.is_cuda and torch.cuda.is_current_stream_capturing()):
         return selection
@@ -40,7 +40,7 @@ def tuned_choice(
     return choose(problem, device, settings)
 
 
-def _is_open(selection: Selection) -> bool:
+def is_open(selection: Selection) -> bool:
     """Whether timings could change the choice, and there are none yet."""
     problem, eligible = selection.problem, selection.eligible
     if selection.reason.startswith(ranking.TUNED):

@@ -45,8 +45,8 @@ def _run_op(stored: Inputs, options: Options, record: Record | None) -> tuple[Te
         )
         return out, lse, row_max
     if needs_grad:
-        return eager.Attention.apply((stored, options, record), *tensors[:5])
-    return eager.infer(stored, options, record)
+        return eager.Attention.apply((stored, tensors, options, record), *tensors[:5])
+    return eager.infer(stored, tensors, options, record)
 
 
 def max_logit(row_max: Tensor, dtype: torch.dtype) -> Tensor:

@@ -7,23 +7,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from te_attn._backends.base import Inputs, Outputs
-from te_attn._ops import layout, library
-from te_attn._ops.execute import run_backward, run_forward
+from te_attn._backends.base import Inputs
+from te_attn._backends.flash import pack_mask
+from te_attn._ops import layout, library, repeat
+from te_attn._ops.describe import describe_problem
 from te_attn._options import Options
+from te_attn._selection import choose, current_settings
 from te_attn._selection.record import Record
 
 
 def infer(
-    stored: Inputs, options: Options, record: Record | None
+    stored: Inputs, tensors: tuple[Any, ...], options: Options, record: Record | None
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     """A forward that no backward will follow."""
-    inputs = layout.canonical(stored, options)
-    merged, outputs = layout.allocate_outputs(inputs, options)
-    selection = run_forward(inputs, options, outputs, False, False)
+    (merged, lse, _, row_max), selection = repeat.forward(stored, tensors, options, False, False)
     if record is not None:
         record.latest = selection
-    return merged, outputs.lse, outputs.row_max
+    return merged, lse, row_max
 
 
 class Attention(torch.autograd.Function):
@@ -31,20 +31,25 @@ class Attention(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, call: tuple[Inputs, Options, Record | None], *differentiable: Tensor | None
+        ctx: Any,
+        call: tuple[Inputs, tuple[Any, ...], Options, Record | None],
+        *differentiable: Tensor | None,
     ) -> tuple[Tensor, Tensor, Tensor | None]:
-        stored, options, record = call
-        inputs = layout.canonical(stored, options)
-        merged, outputs = layout.allocate_outputs(inputs, options)
-        ctx.options = options
-        ctx.selection = run_forward(inputs, options, outputs, True, ctx.needs_input_grad[4])
+        stored, tensors, options, record = call
+        needs_bias_grad = ctx.needs_input_grad[4]
+        if stored.mask is not None and stored.packed_mask is None:
+            stored = _with_packed_mask(stored, options, needs_bias_grad)
+            tensors = layout.flatten(stored)
+        results, selection = repeat.forward(stored, tensors, options, True, needs_bias_grad)
+        merged, lse, residual, row_max = results
+        ctx.options, ctx.selection = options, selection
         if record is not None:
-            record.latest = ctx.selection
-        ctx.save_for_backward(merged, outputs.lse, outputs.lse_residual, *layout.flatten(stored))
+            record.latest = selection
+        ctx.save_for_backward(merged, lse, residual, *tensors)
         ctx.set_materialize_grads(False)
-        if outputs.row_max is not None:
-            ctx.mark_non_differentiable(outputs.row_max)
-        return merged, outputs.lse, outputs.row_max
+        if row_max is not None:
+            ctx.mark_non_differentiable(row_max)
+        return merged, lse, row_max
 
     @staticmethod
     def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None, _: None) -> Any:
@@ -58,16 +63,21 @@ class Attention(torch.autograd.Function):
             results = (merged, lse, residual, library.as_choice(ctx.selection.backend))
             needed = ctx.needs_input_grad[1:]
             return None, *library.call_backward(tensors, ctx.options, needed, results, dout, dlse)
-        stored, options, problem = layout.unflatten(tensors), ctx.options, ctx.selection.problem
-        inputs = layout.canonical(stored, options)
         dout = torch.zeros_like(merged) if dout is None else dout
-        dout = layout.split_heads(dout, inputs, options.q_format)
-        outputs = Outputs(layout.split_heads(merged, inputs, options.q_format), lse, residual)
-        whole, gradients = layout.allocate_gradients(stored, options, problem.needs_bias_grad)
-        run_backward(
-            ctx.selection.backend, problem, inputs, options, outputs, dout, dlse, gradients
+        selection, saved = ctx.selection, (merged, lse, residual, None)
+        return None, *repeat.backward(
+            selection.backend, selection.problem, tensors, ctx.options, saved, dout, dlse
         )
-        return None, *whole
+
+
+def _with_packed_mask(stored: Inputs, options: Options, needs_bias_grad: bool) -> Inputs:
+    """Flash would otherwise pack the mask again for the backward."""
+    assert stored.mask is not None
+    settings = current_settings(options.backend)
+    problem = describe_problem(layout.canonical(stored, options), options, True, needs_bias_grad)
+    if choose(problem, stored.q.device, settings).backend != "flash":
+        return stored
+    return stored._replace(packed_mask=pack_mask(stored.mask))
 
 
 def _plain(*gradients: Tensor | None) -> bool:

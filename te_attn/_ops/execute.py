@@ -9,9 +9,9 @@ from torch import Tensor
 
 from te_attn import _extension
 from te_attn._backends import BACKENDS
-from te_attn._backends.base import Backend, Gradients, Inputs, Outputs, PlanError
+from te_attn._backends.base import Backend, Gradients, Inputs, Outputs, PlanError, Repeat
 from te_attn._ops import replay
-from te_attn._ops.autotune import tuned_choice
+from te_attn._ops.autotune import is_open, tuned_choice
 from te_attn._ops.describe import describe_problem
 from te_attn._ops.supplies import with_slopes
 from te_attn._ops.value_check import check_values
@@ -23,12 +23,12 @@ from te_attn._selection.settings import in_backward
 
 def run_forward(
     inputs: Inputs, options: Options, outputs: Outputs, needs_grad: bool, needs_bias_grad: bool
-) -> Selection:
-    """Fill `outputs` from canonical inputs."""
+) -> tuple[Selection, Repeat | None]:
+    """Fill `outputs` from canonical inputs. There is a `Repeat` if a launch was all it took."""
     device = inputs.q.device
     if _is_not_current(inputs.q):
         with torch.cuda.device(device):
-            return run_forward(inputs, options, outputs, needs_grad, needs_bias_grad)
+            return run_forward(inputs, options, outputs, needs_grad, needs_bias_grad)[0], None
 
     settings = current_settings(options.backend)
     problem = describe_problem(inputs, options, needs_grad, needs_bias_grad, settings)
@@ -42,13 +42,16 @@ def run_forward(
         selection = tuned_choice(selection, inputs, outputs, settings)
     while True:
         try:
-            _runner(selection.backend, problem).forward(problem, inputs, outputs)
+            repeat = _runner(selection.backend, problem).forward(problem, inputs, outputs)
             break
         except PlanError as error:
             selection = choose_again(problem, device, settings, selection.backend, error)
     if options.dropout:
         replay.remember(inputs, options, selection.backend)
-    return selection
+    awaits_tuning = settings.autotune and not settings.forced and is_open(selection)
+    is_shard = inputs.q_rows.offsets is not None  # its problem depends on more than its form
+    does_more = options.dropout or settings.check_values or awaits_tuning or is_shard
+    return selection, None if does_more else repeat
 
 
 def run_backward(
@@ -60,25 +63,25 @@ def run_backward(
     dout: Tensor,
     dlse: Tensor | None,
     gradients: Gradients,
-) -> None:
+) -> Repeat | None:
     """Fill `gradients` from canonical inputs, on the forward's backend if it can."""
     device = inputs.q.device
     if _is_not_current(inputs.q):
         with torch.cuda.device(device):
-            return run_backward(backend, problem, inputs, options, outputs, dout, dlse, gradients)
+            run_backward(backend, problem, inputs, options, outputs, dout, dlse, gradients)
+        return None
 
     inputs = with_slopes(inputs, options)
     dlse = None if dlse is None else dlse.contiguous()
-    while True:
-        try:
-            return _runner(backend, problem).backward(
-                problem, inputs, outputs, dout, dlse, gradients
-            )
-        except PlanError as error:
-            settings = current_settings(options.backend)
-            if problem.dropout:  # another backend would drop other scores than the forward did
-                settings = settings._replace(forced=backend)
-            backend = choose_again(problem, device, settings, backend, error).backend
+    try:
+        return _runner(backend, problem).backward(problem, inputs, outputs, dout, dlse, gradients)
+    except PlanError as error:
+        settings = current_settings(options.backend)
+        if problem.dropout:  # another backend would drop other scores than the forward did
+            settings = settings._replace(forced=backend)
+        backend = choose_again(problem, device, settings, backend, error).backend
+    run_backward(backend, problem, inputs, options, outputs, dout, dlse, gradients)
+    return None
 
 
 @lru_cache(maxsize=1024)

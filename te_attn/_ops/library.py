@@ -14,10 +14,10 @@ import torch
 from torch import Tensor
 
 from te_attn._backends import BACKENDS
-from te_attn._backends.base import Inputs, Outputs
-from te_attn._ops import layout
+from te_attn._backends.base import Inputs
+from te_attn._ops import layout, repeat
 from te_attn._ops.describe import describe_problem
-from te_attn._ops.execute import backward_backend, run_backward, run_forward
+from te_attn._ops.execute import backward_backend
 from te_attn._ops.higher_order import differentiate_backward
 from te_attn._options import Options
 from te_attn._selection.record import find_record
@@ -80,12 +80,11 @@ def _chosen(choice: Tensor) -> str:
 def _forward(*arguments: Any) -> tuple[Tensor, ...]:
     stored, options = _read_call(arguments)
     needs_grad, needs_bias_grad, key = arguments[_CALL_LENGTH:]
-    inputs = layout.canonical(stored, options)
-    merged, outputs = layout.allocate_outputs(inputs, options)
-    selection = run_forward(inputs, options, outputs, needs_grad, needs_bias_grad)
+    tensors = arguments[:_TENSOR_COUNT]
+    results, selection = repeat.forward(stored, tensors, options, needs_grad, needs_bias_grad)
     if record := find_record(key):
         record.latest = selection
-    return merged, *_or_empty(outputs[1:], outputs.lse), as_choice(selection.backend)
+    return *_or_empty(results, results[1]), as_choice(selection.backend)
 
 
 def _fake_forward(*arguments: Any) -> tuple[Tensor, ...]:
@@ -100,13 +99,11 @@ def _fake_forward(*arguments: Any) -> tuple[Tensor, ...]:
 def _backward(*arguments: Any) -> tuple[Tensor, ...]:
     stored, options = _read_call(arguments)
     needs_bias_grad, merged, lse, residual, choice, dout, dlse = arguments[_CALL_LENGTH:]
-    inputs = layout.canonical(stored, options)
-    out, dout = (layout.split_heads(tensor, inputs, options.q_format) for tensor in (merged, dout))
-    outputs = Outputs(out, lse, None if inputs.bias is None else residual)
-    problem = describe_problem(inputs, options, True, needs_bias_grad)
-    backend = backward_backend(_chosen(choice), problem, out.device)
-    whole, gradients = layout.allocate_gradients(stored, options, needs_bias_grad)
-    run_backward(backend, problem, inputs, options, outputs, dout, dlse, gradients)
+    problem = describe_problem(layout.canonical(stored, options), options, True, needs_bias_grad)
+    backend = backward_backend(_chosen(choice), problem, merged.device)
+    results = (merged, lse, None if stored.bias is None else residual, None)
+    tensors = arguments[:_TENSOR_COUNT]
+    whole = repeat.backward(backend, problem, tensors, options, results, dout, dlse)
     return _or_empty(whole, lse)
 
 

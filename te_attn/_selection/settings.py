@@ -12,6 +12,7 @@ from typing import NamedTuple
 import torch
 
 from te_attn._backends import BACKENDS
+from te_attn._environment import reader
 
 SWITCHES = {"flash": "NVTE_FLASH_ATTN", "fused": "NVTE_FUSED_ATTN", "unfused": "NVTE_UNFUSED_ATTN"}
 _DEFAULTS = dict.fromkeys(SWITCHES.values(), 1) | {
@@ -21,7 +22,7 @@ _DEFAULTS = dict.fromkeys(SWITCHES.values(), 1) | {
     "TE_ATTN_CHECK": 0,
     "TE_ATTN_AUTOTUNE": 0,
 }
-_RAW_NAMES = tuple(map(os.environ.encodekey, _DEFAULTS))
+_read_variables = reader(_DEFAULTS)
 
 _override: ContextVar[str | None] = ContextVar("te_attn_backend", default=None)
 
@@ -41,10 +42,7 @@ class Settings(NamedTuple):
 
 def current_settings(backend: str | None = None) -> Settings:
     """The settings at this moment, for a call that names `backend`."""
-    # os.environ.get costs a microsecond a variable; the dictionary behind it, almost nothing.
-    raw = getattr(os.environ, "_data", None)
-    values = map(os.environ.get, _DEFAULTS) if raw is None else map(raw.get, _RAW_NAMES)
-    return _parse(_current_override() or backend, *values)
+    return _parse(_current_override() or backend, _read_variables())
 
 
 def in_backward() -> bool:
@@ -61,7 +59,7 @@ def _current_override() -> str | None:
 
 
 @lru_cache(maxsize=64)
-def _parse(forced: str | None, *values: str | bytes | None) -> Settings:
+def _parse(forced: str | None, values: tuple[str | bytes | None, ...]) -> Settings:
     number = {name: _integer(name, value) for name, value in zip(_DEFAULTS, values, strict=True)}
     return Settings(
         forced=forced,

@@ -1,4 +1,5 @@
 // te_attn._C.flash_cpu
+#include "bindings/frame.h"
 #include "bindings/parts.h"
 #include "flash/cpu/call.h"
 
@@ -20,10 +21,22 @@ void backward(const Problem& problem, const Inputs& inputs, const Outputs& outpu
   flash_cpu::backward(call, dout, dlse, gradients);
 }
 
+void repeat(const Problem& problem, const Frame& frame, py::handle holders,
+            const std::string& instruction_set, int threads) {
+  const auto [inputs, outputs, dout, dlse, gradients] = frame.at(holders);
+  const py::gil_scoped_release release;
+  if (dout) {
+    backward(problem, inputs, outputs, dout, dlse, gradients, instruction_set, threads);
+  } else {
+    forward(problem, inputs, outputs, instruction_set, threads);
+  }
+}
+
 void bind(py::module_& module) {
   py::list names;
   for (const std::string& name : flash_cpu::instruction_sets()) names.append(name);
   module.attr("instruction_sets") = py::tuple(names);
+  module.def("repeat", repeat);
   module.def("forward", forward, py::call_guard<py::gil_scoped_release>());
   module.def("backward", backward, py::call_guard<py::gil_scoped_release>());
 }

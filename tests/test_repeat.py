@@ -1,0 +1,100 @@
+"""A call of a known form skips most of the Python path, and must give the same results."""
+
+import pytest
+import torch
+
+import te_attn
+from harness import Case, check, packed, targets
+from te_attn._ops import repeat
+
+every_flash = targets.on([targets.FLASH_CPU, *targets.FLASH_FAMILIES])
+LENGTHS = {"lengths_q": (24, 9), "lengths_kv": (24, 9)}
+UNPADDED = [
+    Case(40, 50, format="sbhd", mask_type="causal_bottom_right", bias_type="alibi", lse=True),
+    Case(40, 40, packing="3hd", declared=True, max_logit=True, bias_type="alibi", slope_axes="bh"),
+    Case(40, 40, packing="h2d", declared=True, format="sbhd", bias_type="post_scale_bias"),
+    Case(40, 40, packing="h3d", mask_type="arbitrary", bias_type="pre_scale_bias", bias_grad=False),
+    Case(1, 600, kv_heads=1, memory="transposed", softmax_type="learnable", train=False),
+]
+PADDED = [
+    packed((20, 45), gap=16, tail=3, packing="2hd", declared=True),
+    Case(24, 24, mask_type="padding", **LENGTHS),
+    Case(24, 24, mask_type="padding_causal", padding="holes", **LENGTHS),
+]
+
+
+@pytest.fixture
+def slow_passes(monkeypatch):
+    """Lists the passes that take the whole path."""
+    passes = []
+    for name in ("run_forward", "run_backward"):
+        run = getattr(repeat, name)
+        monkeypatch.setattr(repeat, name, lambda *args, run=run: passes.append(run) or run(*args))
+    repeat.forget()
+    return passes
+
+
+@every_flash
+def test_second_call_is_repeated_at_its_own_addresses(target, slow_passes):
+    held = []
+
+    def attention(*arguments, **keywords):
+        held.append((arguments, keywords, results := te_attn.attention(*arguments, **keywords)))
+        return results
+
+    for case in UNPADDED + PADDED * target.is_gpu:
+        check(case, target, attention=attention)
+        slow_passes.clear()
+        check(case.but(seed=1), target, attention=attention)
+        assert not slow_passes, case
+
+
+@every_flash
+def test_calls_that_need_more_than_a_launch_are_right_again(target):
+    plain = Case(40, 40)
+    cases = [
+        *PADDED,
+        *(plain.but(memory=memory) for memory in ("dense", "misaligned", "strided", "sliced")),
+        plain.but(head_qk=20, head_v=20),
+        plain.but(kv_heads=1, softmax_type="learnable"),
+        plain.but(bias_type="post_scale_bias", bias_axes="b11k"),
+        plain.but(dropout=0.3),
+    ]
+    check([case.but(seed=seed) for case in cases for seed in (0, 1)], target)
+
+
+@every_flash
+def test_tensors_that_were_one_may_part(target, slow_passes):
+    q, k, v = torch.randn(3, 16, 2, 4, 64, device=target.device).bfloat16()
+    with target.active():
+        expected = te_attn.attention(q, k, v)
+        repeat.forget()
+        te_attn.attention(k, k, k)
+        assert torch.equal(te_attn.attention(q, k, v), expected) and len(slow_passes) == 2
+
+
+@every_flash
+def test_saved_tensors_may_come_back_with_other_strides(target):
+    qkv = torch.randn(3, 2, 16, 4, 64, device=target.device).bfloat16().requires_grad_()
+
+    def gradient():
+        return torch.autograd.grad(te_attn.attention(*qkv.transpose(1, 2)).square().sum(), qkv)[0]
+
+    with target.active():
+        expected = gradient()
+        with torch.autograd.graph.saved_tensors_hooks(
+            lambda x: x.detach(), lambda x: x.contiguous()
+        ):
+            assert torch.equal(gradient(), expected)
+
+
+def test_known_form_still_follows_the_environment(monkeypatch):
+    targets.FLASH_CPU.require()
+    module, qkv = te_attn.DotProductAttention(4, 8), torch.randn(3, 5, 2, 4, 8)
+    for switch, backend in ("1", "flash"), ("1", "flash"), ("0", "unfused"), ("1", "flash"):
+        monkeypatch.setenv("NVTE_FLASH_ATTN", switch)
+        module(*qkv)
+        assert module.last_selection.backend == backend
+    monkeypatch.setenv("TE_ATTN_CPU_ISA", "none")
+    with pytest.raises(ValueError, match="TE_ATTN_CPU_ISA"):
+        module(*qkv)
