@@ -14,8 +14,8 @@ import te_attn
 from te_attn import _extension, _selection
 from te_attn._backends import BACKENDS
 from te_attn._backends.base import PlanError
-from te_attn._bench.planning import planned
-from te_attn._bench.ranking import ranking_rows, time_row
+from te_attn._bench import ranking as ranking_bench
+from te_attn._bench.ranking import ranking_rows, time_rows
 from te_attn._bench.rows import find_rows
 from te_attn._cli import main, tune
 from te_attn._device import made_up_device
@@ -41,7 +41,7 @@ def problem_of(name, train=True, **changes):
     return replace(find_rows([name])[0], **changes).problem(train)
 
 
-def made_up_times(row, device):
+def made_up_times(row):
     """Fused wins the long d=256 forwards, a bias halves its speed, and dropout favours it."""
     fused = 100 * (2 if "bias" in row.features else 1) * (0.7 if row.dropout else 1)
     return [
@@ -54,11 +54,8 @@ def made_up_times(row, device):
 
 @pytest.fixture
 def made_up_ranking(tmp_path, monkeypatch):
-    with monkeypatch.context() as patch:
-        patch.setattr(_extension, "describe", lambda device: HOPPER)
-        patch.setattr(tune, "planned", lambda rows, *_: rows)
-        patch.setattr(tune, "time_row", made_up_times)
-        assert main(["tune", "--ranking", str(tmp_path / "ranking.json")]) == 0
+    monkeypatch.setattr(tune, "time_rows", lambda rows, _: (HOPPER, [*map(made_up_times, rows)]))
+    assert main(["tune", "--ranking", str(tmp_path / "ranking.json")]) == 0
     monkeypatch.setattr(measured, "HOPPER_TIMINGS", tmp_path / "ranking.json")
 
 
@@ -88,12 +85,15 @@ def test_the_ranking_times_each_feature_alone_and_none_of_the_random_problems():
     assert all(set(traits.features) <= features and traits not in timed for traits in held_out)
 
 
-@pytest.mark.parametrize("device", DEVICES)
-def test_a_ranking_row_is_timed_on_each_backend_that_takes_it(device):
-    rows = [replace(ranking_rows()[0], batch=1, heads=2, kv_heads=2)] * 2
-    for row in planned(rows, torch.device(device), threads=2):
-        times = time_row(row, torch.device(device))
-        assert [bool(time) for time in times] == [True, device == "cuda"] * 2
+@pytest.mark.skipif(torch.cuda.is_available(), reason="a process that has used CUDA cannot fork")
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_ranking_rows_are_timed_in_turns_and_only_on_hopper(monkeypatch):
+    rows = [replace(row, batch=1, heads=1, kv_heads=1) for row in ranking_rows()[:2] * 2]
+    with pytest.raises(ValueError, match="Hopper"):
+        time_rows(rows, processes=2)
+    monkeypatch.setattr(ranking_bench, "_hopper", lambda: torch.device("cpu"))
+    _, times = time_rows(rows, processes=2)
+    assert [[bool(time) for time in row] for row in times] == [[True, False, True, False]] * 4
 
 
 def test_a_tiny_call_goes_to_flash():
@@ -126,12 +126,6 @@ def test_changing_lengths_go_to_flash_whatever_the_timings(problem):
 def test_timings_that_miss_a_backend_are_not_used():
     order, reason = ranking.rank(problem_of("mla"), made_up_device("sm80"), ALL, {"fused": 1.0})
     assert order[0] == "flash" and "unmeasured" in reason
-
-
-def test_a_ranking_is_made_only_on_hopper(tmp_path, capsys):
-    with pytest.raises(SystemExit, match="2"):
-        main(["tune", "--device", "cpu", "--ranking", str(tmp_path / "ranking.json")])
-    assert "Hopper" in capsys.readouterr().err
 
 
 def attend(seq=40, device="cpu", dropout=0.0):

@@ -4,20 +4,24 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import multiprocessing
 import random
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from threading import BrokenBarrierError
 from typing import Any
 
 import torch
 
+from te_attn import _extension
 from te_attn._bench.case import Case
 from te_attn._bench.contestants import ours
-from te_attn._bench.entry import Call
-from te_attn._bench.planning import determinism
+from te_attn._bench.entry import Call, environment
 from te_attn._bench.workload import Workload
+from te_attn._device import Device
 from te_attn._selection import NoBackendError
-from te_attn._timing import device_time
+from te_attn._selection.traits import Traits
+from te_attn._timing import device_time, synchronize
 
 _HEADS = 16
 _ROUNDS, _CALLS = 2, 3
@@ -25,22 +29,30 @@ _ROUNDS, _CALLS = 2, 3
 _PLAIN_SIZES = ((16, 128), (256, 128), (4, 512), (64, 512), (1, 2048), (8, 2048), (1, 8192))
 _FEATURE_SIZES = ((8, 256), (128, 256), (8, 1024), (1, 4096))
 
+# Flash and fused, forward and then training, in microseconds. None where one refuses.
+Times = list[float | None]
+
 
 def ranking_rows() -> list[Workload]:
-    """Rows of one kind lie apart, so that the first builds the kernel that the others reuse."""
-    plain = itertools.product(_PLAIN_SIZES, (32, 64, 96, 128, 192, 256), ("no_mask", "causal"))
-    rows = [_row(*size, head, mask_type=mask) for size, head, mask in plain]
+    plain = itertools.product((32, 64, 96, 128, 192, 256), ("no_mask", "causal"), _PLAIN_SIZES)
+    rows = [_row(*size, head, mask_type=mask) for head, mask, size in plain]
     for batch, seq in _FEATURE_SIZES:
         rows.append(_row(batch, seq, 192, head_v=128))
         for head, changes in itertools.product((64, 128, 256), _features(batch, seq)):
             rows.append(_row(batch, seq, head, **changes))
-    return rows
+    return sorted(rows, key=_kind)
+
+
+def _kind(row: Workload) -> tuple[list[str], bool, int]:
+    """Rows of one kind differ only in their sizes."""
+    features = Traits.of(row.problem(train=True)).features
+    return [name for name in features if name != "causal"], row.causal, row.head_qk
 
 
 def _row(batch: int, seq: int, head: int, **changes: Any) -> Workload:
-    sizes = {"seq_q": seq, "seq_kv": seq, "heads": _HEADS, "kv_heads": _HEADS, "head_qk": head}
-    row = Workload(name="ranking", group="ranking", batch=batch, head_v=head, **sizes)  # type: ignore[arg-type]
-    return replace(row, **changes)
+    sizes = {"batch": batch, "seq_q": seq, "seq_kv": seq, "head_qk": head, "head_v": head}
+    heads: dict[str, Any] = {"heads": _HEADS, "kv_heads": _HEADS}
+    return Workload(name="ranking", group="ranking", **sizes | heads | changes)
 
 
 def _features(batch: int, seq: int) -> Iterator[dict[str, Any]]:
@@ -61,8 +73,58 @@ def _features(batch: int, seq: int) -> Iterator[dict[str, Any]]:
     yield {"deterministic": True}
 
 
-def time_row(row: Workload, device: torch.device) -> list[float | None]:
-    """Flash and fused, forward and then training, in microseconds. None where one refuses."""
+def time_rows(rows: Sequence[Workload], processes: int) -> tuple[Device, list[Times]]:
+    """The GPU, and each row's times. Call it before this process has used CUDA.
+
+    cuDNN takes a second to compile each kind of problem, one at a time in a process. So each
+    process first builds the plans of a few kinds, and then they take turns on the idle GPU.
+    """
+    size = -(-len(rows) // processes)
+    shares = [rows[first : first + size] for first in range(0, len(rows), size)]
+    fork = multiprocessing.get_context("fork")
+    signals = fork.Barrier(len(shares)), fork.Lock()
+    with ProcessPoolExecutor(len(shares), fork, _keep_signals, signals) as pool:
+        jobs = [pool.submit(_time_share, share) for share in shares]
+    errors = [error for job in jobs if (error := job.exception())]
+    if errors:
+        raise min(errors, key=lambda error: isinstance(error, BrokenBarrierError))
+    return jobs[0].result()[0], [times for job in jobs for times in job.result()[1]]
+
+
+_signals: list[Any] = []  # a worker can only inherit these
+
+
+def _keep_signals(*signals: Any) -> None:
+    _signals[:] = signals
+
+
+def _time_share(rows: Sequence[Workload]) -> tuple[Device, list[Times]]:
+    all_ready, turn = _signals
+    try:
+        torch.set_num_threads(1)
+        device = _hopper()
+        for row in rows:
+            _time_row(row, device, rounds=0)
+            torch.cuda.empty_cache()
+    except BaseException:
+        all_ready.abort()
+        raise
+    all_ready.wait()
+    with turn:
+        times = [_time_row(row, device, _ROUNDS) for row in rows]
+        torch.cuda.empty_cache()
+    return _extension.describe(device), times
+
+
+def _hopper() -> torch.device:
+    device = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
+    found = _extension.describe(device)
+    if not {"flash_sm90", "fused"} <= found.built:
+        raise ValueError(f"the ranking needs a full build on a Hopper GPU, and this is {found}")
+    return device
+
+
+def _time_row(row: Workload, device: torch.device, rounds: int) -> Times:
     case = Case(row, device)
     calls = [
         Call(case, ours(backend, case), train)
@@ -70,13 +132,14 @@ def time_row(row: Workload, device: torch.device) -> list[float | None]:
         for backend in ("flash", "fused")
     ]
     times: dict[Call, list[float]] = {}
-    with determinism(row.deterministic):
+    with environment(NVTE_ALLOW_NONDETERMINISTIC_ALGO=str(int(not row.deterministic))):
         for call in calls:
             with contextlib.suppress(NoBackendError), call.context():
                 call.results()
                 times[call] = []
-        for turn in range(_ROUNDS):
+        for turn in range(rounds):
             for call in list(times)[:: -1 if turn % 2 else 1]:
                 with call.context():
                     times[call].append(device_time(call, device, _CALLS))
-    return [round(min(times[call]), 1) if call in times else None for call in calls]
+    synchronize(device)
+    return [round(min(times[call]), 1) if times.get(call) else None for call in calls]

@@ -9,7 +9,6 @@ import shlex
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -17,7 +16,6 @@ import torch
 
 from te_attn._bench import report
 from te_attn._bench.contestants import CONTESTANTS
-from te_attn._bench.planning import planned
 from te_attn._bench.plot import save_plot
 from te_attn._bench.results import Results
 from te_attn._bench.rows import GROUPS, all_rows, find_rows
@@ -38,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--threads", type=shape.positive, help="for the CPU; default: torch's")
     add("--rounds", type=shape.positive, default=3, help="turns of each contestant (default: 3)")
     add("--calls", type=shape.positive, default=5, help="timed calls in a turn (default: 5)")
-    add("--jobs", type=shape.positive, default=1, help="compile this many rows at a time")
+    add("--jobs", type=shape.positive, default=1, help="compile in this many processes first")
     add("--check-only", action="store_true", help="check the results and time nothing")
 
     add = parser.add_argument_group("output").add_argument
@@ -110,15 +108,12 @@ def _measure(arguments: argparse.Namespace) -> Results:
         torch.set_num_threads(arguments.threads)
     rows = shape.choose_rows(arguments, device, ("dense", "regular", "irregular", "decode"))
     results = _start_results(arguments, device)
-    ready: Iterable[Workload] = rows
     if arguments.jobs > 1 and len(rows) > 1 and not arguments.resume:
-        if {"flex", "fa4"} & set(arguments.contestants or ()):
-            _compile_in_parallel(arguments, rows, device)
-        ready = planned(rows, device, arguments.jobs)
+        _compile_in_parallel(arguments, rows, device)
     progress = Progress()
     rounds = 0 if arguments.check_only else arguments.rounds
     session = Session(results, device, rounds, arguments.calls, progress.show)
-    for row in progress.over(ready, len(rows)):
+    for row in progress.over(rows):
         modes = [mode for mode in row.modes if arguments.mode in (None, mode)]
         try:
             session.run(row, modes, arguments.contestants or _usual_contestants(row, device))
@@ -165,7 +160,7 @@ def _compile_in_parallel(
         )
         for first in range(min(arguments.jobs, len(rows)))
     ]
-    for worker in Progress().over(workers, len(workers)):
+    for worker in Progress().over(workers):
         worker.wait()
 
 

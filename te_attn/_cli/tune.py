@@ -13,8 +13,7 @@ from te_attn import _extension
 from te_attn._bench.case import Case
 from te_attn._bench.contestants import ours
 from te_attn._bench.entry import Call, environment
-from te_attn._bench.planning import planned
-from te_attn._bench.ranking import ranking_rows, time_row
+from te_attn._bench.ranking import ranking_rows, time_rows
 from te_attn._bench.report import format_table
 from te_attn._bench.workload import Workload
 from te_attn._cli import shape
@@ -23,6 +22,7 @@ from te_attn._selection import choose, current_settings, measured, tuning
 from te_attn._selection.traits import Traits
 
 _USUAL_GROUPS = ("dense", "short", "regular", "irregular")
+_MOST_PROCESSES = 16  # each holds a CUDA context and a row's tensors
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -40,10 +40,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    device = shape.choose_device(arguments)
     if arguments.ranking:
-        _write_ranking(arguments.ranking, device)
+        _write_ranking(arguments.ranking)
         return 0
+    device = shape.choose_device(arguments)
     description = _extension.describe(device)
     if arguments.clear:
         tuning.clear(description)
@@ -56,7 +56,7 @@ def run(arguments: argparse.Namespace) -> int:
     lines = [["row", "mode", "choice", "reason"]]
     progress = Progress()
     rows = shape.choose_rows(arguments, device, _USUAL_GROUPS)
-    for row in progress.over(rows, len(rows)):
+    for row in progress.over(rows):
         progress.show(row.name)
         if not row.deterministic:
             lines += _tune(row, device)
@@ -75,23 +75,18 @@ def _tune(row: Workload, device: torch.device) -> Iterator[list[str]]:
         yield [row.name, mode, selection.backend, selection.reason]
 
 
-def _write_ranking(path: Path, device: torch.device) -> None:
-    gpu = _extension.describe(device)
-    if not {"flash_sm90", "fused"} <= gpu.built:
-        raise ValueError(f"--ranking needs a full build on a Hopper GPU, and this is {gpu.name}")
+def _write_ranking(path: Path) -> None:
     if path.is_dir() or not os.access(path.parent, os.W_OK):
         raise ValueError(f"cannot write the file {path}")
     rows = ranking_rows()
-    ready = planned(rows, device, len(os.sched_getaffinity(0)))
-    timed = [
-        (Traits.of(row.problem(train=True)), time_row(row, device))
-        for row in Progress().over(ready, len(rows))
-    ]
+    print(f"Timing {len(rows)} problems; nothing else should use the GPU.", flush=True)
+    gpu, times = time_rows(rows, min(len(os.sched_getaffinity(0)), _MOST_PROCESSES))
+    traits = [Traits.of(row.problem(train=True)) for row in rows]
     about = {
         "device": gpu.name.removeprefix("NVIDIA "),
         "cuDNN": gpu.cudnn_version,
         "torch": str(torch.__version__),
         "command": "python -m te_attn tune --ranking te_attn/_selection/hopper_ranking.json",
     }
-    path.write_text(measured.as_text(about, timed))
-    print(f"Wrote {len(timed)} problems to {path}")
+    path.write_text(measured.as_text(about, zip(traits, times, strict=True)))
+    print(f"Wrote {path}")
