@@ -51,8 +51,8 @@ def _kind(row: Workload) -> tuple[list[str], bool, int]:
 
 def _row(batch: int, seq: int, head: int, **changes: Any) -> Workload:
     sizes = {"batch": batch, "seq_q": seq, "seq_kv": seq, "head_qk": head, "head_v": head}
-    heads: dict[str, Any] = {"heads": _HEADS, "kv_heads": _HEADS}
-    return Workload(name="ranking", group="ranking", **sizes | heads | changes)
+    fields: dict[str, Any] = {"heads": _HEADS, "kv_heads": _HEADS, **sizes, **changes}
+    return Workload(name="ranking", group="ranking", **fields)
 
 
 def _features(batch: int, seq: int) -> Iterator[dict[str, Any]]:
