@@ -120,6 +120,13 @@ def test_every_edge_of_a_window(ranks):
     check(ranks[4], cases, targets.FLASH_CPU, "p2p")
 
 
+@every_mode
+def test_empty_tensors(ranks, mode):
+    causal = Case(8, 16, mask_type="causal_bottom_right", max_logit=True, dtype="fp32")
+    cases = [causal.but(batch=0), causal, causal.but(seq_q=0), causal.but(seq_kv=0)]
+    check(ranks[4], [*cases, packed([0, 0], gap=8)], targets.AUTO_CPU, mode)
+
+
 def on_rank_judge_extreme_bias(target):
     case = Case(16, 16, dtype="fp32", bias_type="post_scale_bias")
     data = make_data(case, "cpu")

@@ -31,7 +31,7 @@ def check_lengths(inputs: Inputs, packed: bool, ranks: int) -> Likeness:
     if any(tensor is not None and (tensor.is_cpu or tensor.is_inference()) for tensor in tensors):
         return _compare(inputs, packed, ranks)
     versions = [None if tensor is None else (id(tensor), tensor._version) for tensor in tensors]
-    key, latest = (versions, inputs.q.shape[1], inputs.k.shape[1], packed, ranks), _latest
+    key, latest = (versions, inputs.q.shape[:2], inputs.k.shape[1], packed, ranks), _latest
     if latest[1] != key:  # the tensors are held so that no other can take their ids
         latest = _latest = (tensors, key, _compare(inputs, packed, ranks))
     return latest[2]
