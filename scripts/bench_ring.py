@@ -10,6 +10,8 @@ import statistics
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import starmap
+from typing import Any
 from unittest import mock
 
 import torch
@@ -39,39 +41,53 @@ def make_inputs(tokens: int) -> list[Tensor]:
     return [*qkv, normal(1, tokens, HEADS * HEAD_SIZE).detach()]
 
 
-def milliseconds(inputs: list[Tensor], rank: int, ranks: int, train: bool) -> float:
+def step(inputs: list[Tensor], rank: int, ranks: int, train: bool) -> None:
     *qkv, dout = inputs
     group = LoneRank(rank, ranks)
     module = te_attn.DotProductAttention(
         HEADS, HEAD_SIZE, KV_HEADS, qkv_format="bshd", cp_group=group
     )
     with mock.patch("te_attn._parallel.attend.read_groups", return_value=[group]):
-        synchronize(DEVICE)
-        start = time.perf_counter()
         with torch.set_grad_enabled(train):
             out = module(*qkv)
         if train:
             torch.autograd.grad(out, qkv, dout)
-        synchronize(DEVICE)
-        return 1e3 * (time.perf_counter() - start)
 
 
-def compare(tokens: int, ranks: int, train: bool, repeats: int) -> str:
-    """The two take turns and run equally long, so that they meet the same clock speeds."""
+def mark() -> Any:
+    """A moment on the device's clock, taken without waiting for it."""
+    if DEVICE.type == "cpu":
+        return time.perf_counter()
+    return torch.cuda.current_stream().record_event(torch.cuda.Event(enable_timing=True))
+
+
+def milliseconds(start: Any, end: Any) -> float:
+    return 1e3 * (end - start) if DEVICE.type == "cpu" else start.elapsed_time(end)
+
+
+def compare(tokens: int, ranks: int, train: bool, rounds: int) -> str:
+    """A GPU at its power limit changes speed, so the calls take turns, in an order that rotates."""
     whole, shard = make_inputs(tokens), make_inputs(tokens // ranks)
     calls = [(whole, 0, 1)] + [(shard, rank, ranks) for rank in range(ranks)]
-    rounds = [[milliseconds(*call, train) for call in calls] for _ in range(repeats + 1)]
-    undivided, *each = map(statistics.median, zip(*rounds[1:], strict=True))
+    spans: list[list[Any]] = [[] for _ in calls]
+    for turn in range(rounds + 1):  # the first warms up
+        for index in [0] + [1 + (rank + turn) % ranks for rank in range(ranks)]:
+            start = mark()
+            step(*calls[index], train)
+            spans[index].append((start, mark()))
+    synchronize(DEVICE)
+    undivided, *each = (statistics.mean(starmap(milliseconds, span[1:])) for span in spans)
     return (
         f"undivided {undivided:.1f} ms, a rank {min(each):.1f} to {max(each):.1f} ms; "
-        f"the slowest has {undivided / ranks / max(each):.1%} of the undivided throughput"
+        f"the mean rank has {undivided / sum(each):.1%} of the undivided throughput, "
+        f"and the slowest {undivided / ranks / max(each):.1%}"
     )
 
 
 def peak_mib(tokens: int, ranks: int) -> float:
     """Of a training step, inputs included."""
     torch.cuda.reset_peak_memory_stats()
-    milliseconds(make_inputs(tokens // ranks), ranks - 1, ranks, True)
+    step(make_inputs(tokens // ranks), ranks - 1, ranks, True)
     return torch.cuda.max_memory_allocated() / 2**20
 
 
@@ -79,16 +95,17 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tokens", type=int, default=131072)
     parser.add_argument("--ranks", type=int, default=8)
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--forward-rounds", type=int, default=8)
+    parser.add_argument("--train-rounds", type=int, default=1)
     parser.add_argument("--backend", default="auto")
     arguments = parser.parse_args()
     tokens, ranks = arguments.tokens, arguments.ranks
     print(torch.cuda.get_device_name() if DEVICE.type == "cuda" else "CPU", vars(arguments))
     with te_attn.use_backend(arguments.backend):
-        for name, train in (("forward", False), ("train", True)):
-            print(f"{name}: {compare(tokens, ranks, train, arguments.repeats)}", flush=True)
+        print("forward:", compare(tokens, ranks, False, arguments.forward_rounds), flush=True)
+        print("train:", compare(tokens, ranks, True, arguments.train_rounds), flush=True)
         if DEVICE.type == "cuda":
-            for size in (1, 2, 4, 8, 16):
+            for size in (1, 4, 8, 16):
                 print(f"peak memory on each of {size}: {peak_mib(tokens, size):.0f} MiB")
 
 

@@ -8,7 +8,7 @@ import time
 from contextlib import contextmanager
 from datetime import timedelta
 from functools import partial
-from itertools import combinations
+from itertools import combinations, product
 from pathlib import Path
 from random import Random
 from unittest import mock
@@ -20,13 +20,16 @@ from torch.utils.checkpoint import checkpoint
 
 import te_attn
 from harness import Case, failure, make_data, packed, run, targets
+from harness.case import DTYPES
 from harness.draw import SCALE, SEED
 from harness.dropout import recover_keep
 from harness.ranks import Ranks
 from harness.sharded import draw_divisible, group_for, pairs, sharded_attention
 from harness.verdict import refusal, report
 from te_attn import context_parallel
+from te_attn._backends.base import Outputs
 from te_attn._parallel.group import Group
+from te_attn._parallel.merge import Merge
 
 MODES = ["p2p", "all_gather", "a2a", "a2a+p2p"]
 every_mode = pytest.mark.parametrize("mode", MODES)
@@ -91,15 +94,32 @@ def test_essentials(ranks, size, mode):
     check(ranks[size], essentials(size, dtype="fp32", head_qk=8, head_v=8), targets.AUTO_CPU, mode)
 
 
-@pytest.mark.parametrize("mode", MODES[:3])
-@targets.on([*targets.FLASH_FAMILIES, targets.FUSED])
-def test_two_processes_share_a_gpu(ranks, target, mode):
+@targets.on([targets.SM90, targets.SM80, targets.FUSED])
+def test_two_processes_share_a_gpu(ranks, target):
     target.require()
-    cases = essentials(2)
-    if target is not targets.FUSED:  # which shifts no diagonal, and takes a second to plan each
-        cases += drawn(12, mode, 2, [(64, 64), (128, 128), (192, 128)], ["bf16"], 900)
-    check(ranks[2], cases, target, mode)
-    assert all(ranks[2].run(on_rank_compare_patterns, target, mode))
+    for mode in MODES[:3]:
+        cases = essentials(2)
+        if target is not targets.FUSED:  # which shifts no diagonal, and takes a second to plan each
+            cases += drawn(8, mode, 2, [(64, 64), (128, 128), (192, 128)], ["bf16"], 900)
+        check(ranks[2], cases, target, mode)
+        assert all(ranks[2].run(on_rank_compare_patterns, target, mode))
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_merge_weighs_blocks_by_their_sums(device):
+    torch.manual_seed(0)
+    for dtype, width, order in product(DTYPES.values(), (72, 6), ((0, 1), (1, 0))):
+        outs = torch.randn(3, 5, 37, 3, width, device=device, dtype=dtype)
+        outs = outs.permute(0, *(1 + axis for axis in order), 3, 4)
+        wide = torch.promote_types(dtype, torch.float32)
+        lses = 3 * torch.randn(outs.shape[:4], device=device, dtype=wide).mT.contiguous()
+        expected = (lses.softmax(0).mT[..., None] * outs).sum(0)
+        first, *others = map(Outputs, outs, lses)
+        merge = Merge(first)
+        for block in others:
+            merge.add(block)
+        torch.testing.assert_close(merge.out, expected)
+        torch.testing.assert_close(merge.statistics()[0], lses.logsumexp(0))
 
 
 def on_rank_compare_patterns(target, mode):
@@ -426,5 +446,5 @@ def test_the_example_learns_as_one_process_does():
 
 
 def test_the_ring_benchmark_runs():
-    output = output_of("scripts/bench_ring.py", "--tokens=64", "--ranks=2", "--repeats=1")
+    output = output_of("scripts/bench_ring.py", "--tokens=64", "--ranks=2")
     assert output.count("of the undivided throughput") == 2

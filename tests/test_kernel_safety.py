@@ -7,6 +7,8 @@ import torch
 
 from harness import Call, Case, check, make_data, packed, run, targets, watchdog
 from harness.draw import HEAD_SIZES
+from harness.error_rule import violations
+from harness.verdict import report
 
 TUNED = {name: HEAD_SIZES[name][0] for name in ("d64", "d128", "d192", "d256")}
 tuned_sizes = pytest.mark.parametrize("sizes", TUNED)
@@ -126,6 +128,9 @@ def test_memcheck(target):
         Case(131, 203, 1, 2, 1, 59, 59, mask_type="arbitrary"),
         padded.but(seq_q=2, seq_kv=1031, lengths_q=(2, 1), lengths_kv=(1031, 5), train=False),
     ]
+    failures = []
     for case in cases:
         results = run(case, target)
-        assert all(result.isfinite().all() for result in results.values()), case
+        if not all(result.isfinite().all() for result in results.values()):
+            failures.append(f"{case}: {violations(case, make_data(case, target.device), results)}")
+    report(failures)

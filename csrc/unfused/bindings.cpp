@@ -2,6 +2,7 @@
 #include <tuple>
 
 #include "bindings/parts.h"
+#include "unfused/blend.h"
 #include "unfused/softmax.h"
 
 namespace te_attn::unfused {
@@ -55,12 +56,22 @@ void run(const Step& step, py::handle stream, int threads) {
   run_on_cpu(step, threads);
 }
 
+void blend(const Tensor& result, const Tensor& block, const Tensor& shares, bool is_float16,
+           uintptr_t stream) {
+  if (!launch_blend) throw std::runtime_error("this build of te_attn has no CUDA code");
+  const int64_t rows = int64_t{result.size[0]} * result.size[1] * result.size[2];
+  launch_blend({result.at<float>(0), block.data, shares.at<float>(0), rows, result.size[3],
+                is_float16 ? DType::kFloat16 : DType::kBFloat16},
+               stream);
+}
+
 const bindings::RegisterPart part("unfused", [](py::module_& module) {
   py::class_<Step>(module, "Step")
       .def(py::init(&step_of), py::keep_alive<1, 6>(), py::keep_alive<1, 8>())  // placement, scores
       .def("make_backward", &make_backward)
       .def("run", &run);
   module.def("measure", &measure);
+  module.def("blend", &blend);
 });
 
 }  // namespace

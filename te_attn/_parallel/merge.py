@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from te_attn import _extension
 from te_attn._backends.base import Outputs
 
 
@@ -26,8 +27,9 @@ class Merge:
         weight = _weight(block, peak)
         self.total = weight.addcmul(self.total, (self.peak - peak).exp_())
         self.peak = peak
-        share = weight.div_(self.total.clamp(min=self.limits.tiny))
-        self.out.lerp_(block.out.to(share.dtype), share.mT[..., None])
+        shares = torch.empty_like(self.out[..., 0])  # in the order that the rows have in memory
+        torch.div(weight, self.total.clamp(min=self.limits.tiny), out=shares.mT)
+        _blend(self.out, block.out, shares)
         if self.row_max is not None and block.row_max is not None:
             self.row_max = self.row_max.maximum(block.row_max)
 
@@ -36,6 +38,18 @@ class Merge:
         log_total = self.total.log()
         lse = self.peak + log_total
         return lse, (self.peak - lse + log_total).masked_fill_(self.total == 0, 0)
+
+
+def _blend(result: Tensor, block: Tensor, shares: Tensor) -> None:
+    """Move each row of `result` by its share towards `block`. All are dense, and laid out alike."""
+    is_half = block.is_cuda and block.element_size() == 2
+    fits = is_half and block.numel() and block.shape[3] % 4 == 0
+    if fits and "unfused" in _extension.describe(block.device).built:
+        is_float16, stream = block.dtype == torch.float16, _extension.current_stream(block)
+        with torch.cuda.device(block.device):
+            _extension.part("unfused").blend(result, block, shares, is_float16, stream)
+    else:
+        result.lerp_(block.to(result.dtype), shares[..., None])
 
 
 def _weight(block: Outputs, peak: Tensor) -> Tensor:
