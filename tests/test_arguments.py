@@ -218,3 +218,19 @@ def test_prepared_mask_serves_many_layers_until_it_changes(device):
     mask[0] = False
     with pytest.raises(ValueError, match="changed in place after prepare_mask"):
         layer(*qkv, prepared)
+
+
+@pytest.mark.parametrize("backend", ["flash", "unfused"])
+def test_tensors_whose_memory_is_not_their_values(backend):
+    """torch negates the imaginary part of a conjugate lazily, and so makes sgn's zero gradient."""
+    q, k, dout = torch.randn(3, S, B, H, D, dtype=torch.complex64).conj().imag
+    dout = dout.flatten(-2)
+
+    def results(q, k, dout):
+        out = te_attn.attention(q := q.detach().requires_grad_(), k, k, backend=backend)
+        zeros = torch.autograd.grad(out.sgn(), q, dout, retain_graph=True)[0]
+        assert not zeros.any()
+        return out, torch.autograd.grad(out, q, dout)[0]
+
+    assert q.is_neg() and dout.is_neg()
+    torch.testing.assert_close(results(q, k, dout), results(q + 0, k + 0, dout + 0))

@@ -14,8 +14,6 @@ from te_attn._ops.supplies import draw_seed
 from te_attn._options import Options
 from te_attn._selection.record import Record
 
-_ORDINARY = frozenset({Tensor, torch.nn.Parameter, type(None)})
-
 
 class Result(NamedTuple):
     out: Tensor
@@ -65,7 +63,7 @@ def _any_requires_grad(tensors: tuple[Tensor | None, ...]) -> bool:
 
 def _needs_dispatcher(tensors: tuple[Any, ...]) -> bool:
     return (
-        not _ORDINARY.issuperset(map(type, tensors))
+        not eager.are_plain(tensors)
         or tensors[0].is_meta
         or torch._C._len_torch_dispatch_stack() > 0
         or torch._C._get_tracing_state() is not None
@@ -76,4 +74,4 @@ def _keeps_records(q: Tensor) -> bool:
     """An exported graph outlives its module, and fake tensors do not mix with a real key."""
     if torch.compiler.is_exporting():
         return False
-    return torch.compiler.is_dynamo_compiling() or (type(q) in _ORDINARY and not q.is_meta)
+    return torch.compiler.is_dynamo_compiling() or (type(q) in eager.ORDINARY and not q.is_meta)

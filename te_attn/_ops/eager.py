@@ -15,6 +15,8 @@ from te_attn._options import Options
 from te_attn._selection import choose, current_settings
 from te_attn._selection.record import Record
 
+ORDINARY = (Tensor, torch.nn.Parameter)
+
 
 def infer(
     stored: Inputs, tensors: tuple[Any, ...], options: Options, record: Record | None
@@ -57,7 +59,7 @@ class Attention(torch.autograd.Function):
         if (
             torch.is_grad_enabled()
             or torch._C._len_torch_dispatch_stack()
-            or not _plain(dout, dlse)
+            or not are_plain((dout, dlse))
         ):
             residual = lse.new_empty(0) if residual is None else residual
             results = (merged, lse, residual, library.as_choice(ctx.selection.backend))
@@ -80,9 +82,17 @@ def _with_packed_mask(stored: Inputs, options: Options, needs_bias_grad: bool) -
     return stored._replace(packed_mask=pack_mask(stored.mask))
 
 
-def _plain(*gradients: Tensor | None) -> bool:
-    """Whether kernels can read these, which they cannot of a subclass or a batch under vmap."""
-    return all(
-        gradient is None or (type(gradient) is Tensor and torch._C._has_storage(gradient))
-        for gradient in gradients
-    )
+def are_plain(tensors: tuple[Any, ...]) -> bool:
+    """Whether each one's memory holds its values, so that a kernel can read it.
+
+    That of a subclass may not, nor that of a batch under vmap, a lazy negation or a lazy zero.
+    """
+    for tensor in tensors:
+        if tensor is not None and (
+            type(tensor) not in ORDINARY
+            or not torch._C._has_storage(tensor)
+            or tensor.is_neg()
+            or tensor._is_zerotensor()
+        ):
+            return False
+    return True
