@@ -43,7 +43,7 @@ def refusals(arch, changes, **device_changes):
     [
         {},
         {"padding": "cu_seqlens", "window": (-1, 0)},
-        {"padding": "mask", "window": (-1, 0)},
+        {"padding": "mask", "window": (-1, 0), **LONG},
         {"kv_heads": 2, "window": (63, 0)},
         {"bias_type": "alibi", "window": (-1, 0)},
         {"dropout": 0.1},
@@ -86,7 +86,6 @@ def test_hopper_accepts_more(changes):
         ("sm90", {"bias_type": "alibi", "bottom_right": True, "seq_q": 9}, "from the top left"),
         ("sm90", {"softcap": 5.0, **BIAS}, "wrong under softcap"),
         ("sm90", {"deterministic": True, **LONG}, "128 GiB"),
-        ("sm90", {"padding": "mask", **LONG}, "16 GiB"),
     ],
 )
 def test_each_refusal_gives_its_one_reason(arch, changes, reason):
@@ -131,6 +130,8 @@ GUARDED = {
     "bias_of_one_row": BIASED.but(bias_axes="b11k", bias_grad=False),
     "left_padding": Case(200, 200, mask_type="padding_causal", padding="left", **UNEVEN),
     "packed_q_and_dense_dq": packed([130, 57, 200], packing="3hd"),
+    "one_row_with_dropout": BIASED.but(bias_axes="1h1k", bias_grad=False, dropout=0.25),
+    "one_row_capped": BIASED.but(bias_axes="b11k", bias_grad=False, bias_fp32=True, softcap=5.0),
     "padded_slices": Case(200, 200, mask_type="padding", memory="sliced", **UNEVEN),
 }
 

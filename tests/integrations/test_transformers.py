@@ -94,6 +94,12 @@ def training_step(model, tokens, real=None, **inputs):
     return [logits, *(p.grad for p in model.parameters() if p.grad is not None)]
 
 
+def training_steps(model, tokens, real=None, **inputs):
+    """On a tensor of a few numbers, such as the sinks' gradient, one eager run can be lucky."""
+    steps = [training_step(model, tokens.roll(shift), real, **inputs) for shift in range(0, 72, 18)]
+    return [torch.stack(results) for results in zip(*steps, strict=True)]
+
+
 @pytest.fixture
 def never_dense(problems):
     yield
@@ -106,7 +112,7 @@ def never_dense(problems):
 def test_training_on_a_padded_batch(family, side, device, dtype, never_dense):
     rig = Rig(family, device, dtype)
     real = rig.mask(side)
-    rig.check(lambda model: training_step(model, rig.tokens, real, attention_mask=real))
+    rig.check(lambda model: training_steps(model, rig.tokens, real, attention_mask=real))
 
 
 @each_family
@@ -114,7 +120,7 @@ def test_training_on_packed_position_ids(family, device, dtype, never_dense):
     rig = Rig(family, device, dtype)
     rows = [[*range(10), *range(14)], [*range(24)], [*range(2, 5), 0, *range(20)]]
     positions = torch.tensor(rows, device=device)
-    rig.check(lambda model: training_step(model, rig.tokens, position_ids=positions))
+    rig.check(lambda model: training_steps(model, rig.tokens, position_ids=positions))
 
 
 @pytest.mark.parametrize("side", ["left", "right", None])

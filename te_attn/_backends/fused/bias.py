@@ -16,8 +16,8 @@ def add_bias(call: Call, *, backward: bool = False, with_gradient: bool = False)
     problem, inputs = call.problem, call.inputs
     by_mask = problem.padding == "mask"
     shapes = [tensor.shape[:3] for tensor in (inputs.bias, inputs.mask) if tensor is not None]
-    # cuDNN's backward misreads a bias of one row, and does not sum a gradient over rows.
-    least = (problem.batch if by_mask else 1, 1, problem.seq_q if backward else 1)
+    # cuDNN does not sum a bias's gradient over rows.
+    least = (problem.batch if by_mask else 1, 1, problem.seq_q if with_gradient else 1)
     batch, heads, rows = (max(sizes) for sizes in zip(least, (1, 1, 1), *shapes, strict=True))
     keys = call.geometry.seq_kv
     shape = (batch, heads, rows, -(-keys // ROW_MULTIPLE) * ROW_MULTIPLE)
@@ -34,6 +34,8 @@ def add_bias(call: Call, *, backward: bool = False, with_gradient: bool = False)
     call.guards.stage_bias(
         native, inputs, q_states, kv_states, staged, is_float32, call.shifts, call.stream
     )
+    if backward:  # it misreads a bias of one row, but follows a stride of 0
+        call.tensors["bias"] = staged.expand(-1, -1, problem.seq_q, -1)
     if with_gradient:  # cuDNN does not write the tiles that it skips
         call.tensors["dbias"] = staged.new_zeros(shape)[..., :keys]
 

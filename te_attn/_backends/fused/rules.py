@@ -129,15 +129,11 @@ def softcap_with_bias_gradient(problem: Problem, device: Device) -> str | None:
 
 
 def bounded_memory(problem: Problem, device: Device) -> str | None:
-    if not problem.needs_grad:
+    stores_scores = problem.needs_bias_grad or (problem.deterministic and device.arch // 10 == 9)
+    if not (problem.needs_grad and stores_scores):
         return None
     plan = geometry.geometry_of(problem, device.arch, True)
-    stores_scores = problem.needs_bias_grad or (problem.deterministic and device.arch // 10 == 9)
-    if stores_scores:
-        copies = plan.batch * plan.heads
-    else:
-        copies = plan.batch if problem.padding == "mask" else 0
-    scratch = 2 * copies * plan.seq_q * plan.seq_kv
+    scratch = 2 * plan.batch * plan.heads * plan.seq_q * plan.seq_kv
     if scratch > MOST_SCRATCH_BYTES:
         return f"cuDNN's backward would need {scratch / 2**30:.0f} GiB for a value per score"
     return None
