@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from te_attn._backends import BACKENDS
+from te_attn._ops import repeat
 
 
 @pytest.fixture(scope="session")
@@ -45,6 +46,7 @@ def assert_near(dtype):
 def problems(monkeypatch):
     """Every problem that a backend runs forward. None may fall to unfused."""
     seen = []
+    repeat.forget()  # a call of a known form would not pass through its backend's forward
 
     def recording(name, forward):
         def record(problem, *rest):
