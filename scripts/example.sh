@@ -3,4 +3,5 @@
 source "$(dirname "$0")/environment.sh"
 
 install_te_attn
+pip install --quiet numpy  # torch warns without it
 python docs/examples/train_gpt.py "$@"
