@@ -14,8 +14,9 @@ struct Tensors {
   Gradients gradients;
 };
 
-// `holders` are nested tuples, shaped as Tensors, of the tensors that those are views of. Packed
-// keys or values have None there, and lie in the holder before them.
+// `holders` are tuples of the tensors that those are views of: the inputs in the order of
+// FLAT_NAMES in te_attn/_ops/layout.py, then the rest of Tensors. Packed keys or values have None
+// there, and lie in the holder before them.
 class Frame {
  public:
   Frame(const Tensors& tensors, py::handle holders) : tensors_(tensors), first_(holders) {}
@@ -42,12 +43,13 @@ class Frame {
     follow(q.data);
     follow(k.data, true);
     follow(v.data, true);
+    follow_all(bias.data, sink.data, mask.data, packed_mask.data, slopes.data, seed.data,
+               pages.data);
     for (Rows* rows : {&q_rows, &kv_rows}) {
       auto& [cu_seqlens, starts, padding, offsets] = *rows;
       follow_all(cu_seqlens, starts, padding, offsets);
     }
-    follow_all(bias.data, mask.data, packed_mask.data, slopes.data, sink.data, seed.data);
-    follow_all(pages.data, out.data, lse.data, lse_residual.data, row_max.data);
+    follow_all(out.data, lse.data, lse_residual.data, row_max.data);
     follow_all(moved.dout.data, moved.dlse.data, dq.data);
     follow(dk.data, true);
     follow(dv.data, true);

@@ -42,9 +42,7 @@ def _run_op(stored: Inputs, options: Options, record: Record | None) -> tuple[Te
             *tensors, *options, needs_grad, needs_bias_grad, key
         )
         return out, lse, row_max
-    if needs_grad:
-        return eager.Attention.apply((stored, tensors, options, record), *tensors[:5])
-    return eager.infer(stored, tensors, options, record)
+    return eager.attend(stored, tensors, options, needs_grad, record)
 
 
 def max_logit(row_max: Tensor, dtype: torch.dtype) -> Tensor:
@@ -72,6 +70,6 @@ def _needs_dispatcher(tensors: tuple[Any, ...]) -> bool:
 
 def _keeps_records(q: Tensor) -> bool:
     """An exported graph outlives its module, and fake tensors do not mix with a real key."""
-    if torch.compiler.is_exporting():
+    if torch.compiler._is_exporting_flag:  # torch 2.9 traces is_exporting() as always true
         return False
     return torch.compiler.is_dynamo_compiling() or (type(q) in eager.ORDINARY and not q.is_meta)

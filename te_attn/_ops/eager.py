@@ -18,58 +18,72 @@ from te_attn._selection.record import Record
 ORDINARY = (Tensor, torch.nn.Parameter)
 
 
-def infer(
-    stored: Inputs, tensors: tuple[Any, ...], options: Options, record: Record | None
+def attend(
+    stored: Inputs,
+    tensors: tuple[Any, ...],
+    options: Options,
+    needs_grad: bool,
+    record: Record | None,
 ) -> tuple[Tensor, Tensor, Tensor | None]:
-    """A forward that no backward will follow."""
-    (merged, lse, _, row_max), selection = repeat.forward(stored, tensors, options, False, False)
+    """The output with its heads merged, the log-sum-exp and the row maxima."""
+    if needs_grad:
+        call: list[Any] = [stored, tensors, options]
+        _apply(call, *tensors[:5])
+        (merged, lse, _, row_max), selection = call
+    else:
+        (merged, lse, _, row_max), selection = repeat.forward(
+            stored, tensors, options, False, False
+        )
     if record is not None:
         record.latest = selection
     return merged, lse, row_max
 
 
-class Attention(torch.autograd.Function):
-    """Takes the call, then the first five of its flattened tensors, which are differentiable."""
+class _Attention(torch.autograd.Function):
+    """Takes the call as a list, then the first five of its tensors, which are differentiable.
+
+    The forward leaves all its results in that list. Autograd spends time on each that it is shown,
+    so it sees only those that need a gradient.
+    """
 
     @staticmethod
-    def forward(
-        ctx: Any,
-        call: tuple[Inputs, tuple[Any, ...], Options, Record | None],
-        *differentiable: Tensor | None,
-    ) -> tuple[Tensor, Tensor, Tensor | None]:
-        stored, tensors, options, record = call
-        needs_bias_grad = ctx.needs_input_grad[4]
+    def forward(ctx: Any, call: list[Any], *differentiable: Tensor | None) -> Any:
+        stored, tensors, options = call
+        needs_bias_grad = stored.bias is not None and ctx.needs_input_grad[4]
         if stored.mask is not None and stored.packed_mask is None:
             stored = _with_packed_mask(stored, options, needs_bias_grad)
             tensors = layout.flatten(stored)
-        results, selection = repeat.forward(stored, tensors, options, True, needs_bias_grad)
-        merged, lse, residual, row_max = results
-        ctx.options, ctx.selection = options, selection
-        if record is not None:
-            record.latest = selection
-        ctx.save_for_backward(merged, lse, residual, *tensors)
+        call[:] = results, selection = repeat.forward(
+            stored, tensors, options, True, needs_bias_grad
+        )
+        ctx.call = options, selection
+        ctx.save_for_backward(*tensors, *results[:3], None)
+        if not options.return_lse:
+            return results[0]
         ctx.set_materialize_grads(False)
-        if row_max is not None:
-            ctx.mark_non_differentiable(row_max)
-        return merged, lse, row_max
+        return results[:2]
 
     @staticmethod
-    def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None, _: None) -> Any:
-        merged, lse, residual, *tensors = ctx.saved_tensors
+    def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None = None) -> Any:
+        saved, (options, selection) = ctx.saved_tensors, ctx.call
         if (
-            torch.is_grad_enabled()
+            dout is None
+            or torch.is_grad_enabled()
             or torch._C._len_torch_dispatch_stack()
             or not are_plain((dout, dlse))
         ):
+            *tensors, merged, lse, residual, _ = saved
             residual = lse.new_empty(0) if residual is None else residual
-            results = (merged, lse, residual, library.as_choice(ctx.selection.backend))
+            results = (merged, lse, residual, library.as_choice(selection.backend))
             needed = ctx.needs_input_grad[1:]
-            return None, *library.call_backward(tensors, ctx.options, needed, results, dout, dlse)
-        dout = torch.zeros_like(merged) if dout is None else dout
-        selection, saved = ctx.selection, (merged, lse, residual, None)
+            return None, *library.call_backward(tensors, options, needed, results, dout, dlse)
         return None, *repeat.backward(
-            selection.backend, selection.problem, tensors, ctx.options, saved, dout, dlse
+            selection.backend, selection.problem, options, saved, dout, dlse
         )
+
+
+# Function.apply adds only what torch.func needs, and its tensors never come here.
+_apply = super(torch.autograd.Function, _Attention).apply
 
 
 def _with_packed_mask(stored: Inputs, options: Options, needs_bias_grad: bool) -> Inputs:

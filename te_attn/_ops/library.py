@@ -101,9 +101,14 @@ def _backward(*arguments: Any) -> tuple[Tensor, ...]:
     needs_bias_grad, merged, lse, residual, choice, dout, dlse = arguments[_CALL_LENGTH:]
     problem = describe_problem(layout.canonical(stored, options), options, True, needs_bias_grad)
     backend = backward_backend(_chosen(choice), problem, merged.device)
-    results = (merged, lse, None if stored.bias is None else residual, None)
-    tensors = arguments[:_TENSOR_COUNT]
-    whole = repeat.backward(backend, problem, tensors, options, results, dout, dlse)
+    saved = (
+        *arguments[:_TENSOR_COUNT],
+        merged,
+        lse,
+        None if stored.bias is None else residual,
+        None,
+    )
+    whole = repeat.backward(backend, problem, options, saved, dout, dlse)
     return _or_empty(whole, lse)
 
 

@@ -40,7 +40,7 @@ _known: dict[Hashable, _Known] = {}
 
 def forward(
     stored: Inputs,
-    tensors: Sequence[Any],
+    tensors: tuple[Any, ...],
     options: Options,
     needs_grad: bool,
     needs_bias_grad: bool,
@@ -53,41 +53,40 @@ def forward(
     # Tuning, a failed plan or a new backend may have changed the choice.
     if known and choose(known.selection.problem, device, settings) is known.selection:
         results: Any = tuple([allocate() for allocate in known.allocators])
-        known.launch(known.frame, (stored, results))
+        known.launch(known.frame, (tensors, results))
         return results, known.selection
 
     inputs = layout.canonical(stored, options)
     merged, outputs = layout.allocate_outputs(inputs, options)
     results = (merged, *outputs[1:])
     selection, repeat = run_forward(inputs, options, outputs, needs_grad, needs_bias_grad)
-    _remember(form, repeat, (stored, results), selection)
+    _remember(form, repeat, (tensors, results), selection)
     return results, selection
 
 
 def backward(
     backend: str,
     problem: Problem,
-    tensors: Sequence[Any],
     options: Options,
-    results: Results,
+    saved: tuple[Any, ...],
     dout: Tensor,
     dlse: Tensor | None,
 ) -> Sequence[Any]:
-    """The gradients of the first five of the flattened tensors, or None for those not needed."""
-    stored, device = layout.unflatten(tensors), dout.device
-    dlse = None if dlse is None else dlse.contiguous()
-    form = _form((*tensors, *results, dout, dlse), device, options, backend, problem)
+    """The first five tensors' gradients, or None. `saved` is all the tensors, then the results."""
+    given = (*saved, dout, None if dlse is None else dlse.contiguous())
+    form = _form(given, dout.device, options, backend, problem)
     if known := _known.get(form):
         whole: Any = tuple([allocate() for allocate in known.allocators])
-        known.launch(known.frame, (stored, results, dout, dlse, whole))
+        known.launch(known.frame, (given, whole))
         return whole
 
+    stored, results, dlse = layout.unflatten(saved), saved[-4:], given[-1]
     inputs = layout.canonical(stored, options)
     out, split_dout = (layout.split_heads(x, inputs, options.q_format) for x in (results[0], dout))
     whole, gradients = layout.allocate_gradients(stored, options, problem.needs_bias_grad)
     outputs = Outputs(out, *results[1:])
     repeat = run_backward(backend, problem, inputs, options, outputs, split_dout, dlse, gradients)
-    _remember(form, repeat, (stored, results, dout, dlse, tuple(whole)), None)
+    _remember(form, repeat, (given, tuple(whole)), None)
     return whole
 
 
