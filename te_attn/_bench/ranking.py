@@ -109,7 +109,8 @@ def _time_share(rows: Sequence[Workload]) -> tuple[Device, list[Times]]:
     except BaseException:
         all_ready.abort()
         raise
-    all_ready.wait()
+    if all_ready.wait() == 0:
+        print("The plans are built. Timing.", flush=True)
     with turn:
         times = [_time_row(row, device, _ROUNDS) for row in rows]
         torch.cuda.empty_cache()

@@ -22,7 +22,7 @@ from te_attn._selection import choose, current_settings, measured, tuning
 from te_attn._selection.traits import Traits
 
 _USUAL_GROUPS = ("dense", "short", "regular", "irregular")
-_MOST_PROCESSES = 16  # each holds a CUDA context and a row's tensors
+_MOST_PROCESSES = 12  # each holds a CUDA context and a row's tensors
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -79,7 +79,7 @@ def _write_ranking(path: Path) -> None:
     if path.is_dir() or not os.access(path.parent, os.W_OK):
         raise ValueError(f"cannot write the file {path}")
     rows = ranking_rows()
-    print(f"Timing {len(rows)} problems; nothing else should use the GPU.", flush=True)
+    print(f"Building plans for {len(rows)} problems; nothing else should use the GPU.", flush=True)
     gpu, times = time_rows(rows, min(len(os.sched_getaffinity(0)), _MOST_PROCESSES))
     traits = [Traits.of(row.problem(train=True)) for row in rows]
     about = {
