@@ -15,9 +15,10 @@ struct RandomWords {
   uint32_t word[4];
 };
 
-// Philox4x32 (Salmon et al., 2011), with the 7 rounds that they found to pass BigCrush.
-TE_HOST_DEVICE RandomWords philox(RandomWords counter, uint64_t key) {
-  uint32_t key_low = static_cast<uint32_t>(key), key_high = static_cast<uint32_t>(key >> 32);
+// Philox4x32 (Salmon et al., 2011), with the 7 rounds that they found to pass BigCrush. Its key
+// is fixed, which makes the round keys constants; the seed goes into the counter instead.
+TE_HOST_DEVICE RandomWords philox(RandomWords counter) {
+  uint32_t key_low = 0x243F6A88u, key_high = 0x85A308D3u;
   TE_UNROLL
   for (int round = 0; round < 7; ++round) {
     const uint64_t first = uint64_t{0xD2511F53u} * counter.word[0];
@@ -39,7 +40,7 @@ TE_HOST_DEVICE uint32_t keep_threshold(double dropout) {
 
 // The dropout pattern of one head of one sequence.
 struct DropoutPattern {
-  uint64_t seed;       // the first element of the seed tensor
+  uint64_t seed;       // the first element of the seed tensor, drawn at random
   uint32_t threshold;  // from keep_threshold
   uint32_t batch, head;
 
@@ -52,7 +53,8 @@ struct DropoutPattern {
 
   // Bit (query slot + 8 * key slot) is set where the score is kept.
   TE_HOST_DEVICE uint32_t cell_bits(uint32_t query_cell, uint32_t key_cell) const {
-    const RandomWords random = philox({{key_cell, head, query_cell, batch}}, seed);
+    const uint32_t seed_low = static_cast<uint32_t>(seed), seed_high = seed >> 32;
+    const RandomWords random = philox({{key_cell, seed_low + head, query_cell, seed_high + batch}});
     // Each score draws 7 bits. Rounding the threshold to 7 bits at random keeps the rate exact.
     const uint32_t dither = random.word[0] ^ random.word[1] ^ random.word[2] ^ random.word[3];
     const uint32_t carry_if_kept = ((threshold + (dither >> 8)) >> 24) * 0x01010101u;

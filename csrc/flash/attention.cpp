@@ -15,9 +15,17 @@ constexpr float kMaxSlack = 8;
 ScoreConstants constants_for(const Problem& problem, const Inputs& inputs, const Outputs& outputs) {
   ScoreConstants constants;
   constants.cap_input = problem.softcap != 0 ? problem.scale / problem.softcap : 0;
-  constants.product_unit = constants.cap_input != 0 ? problem.softcap : problem.scale;
-  constants.rescales = inputs.bias || constants.product_unit <= 0;
-  constants.unit = constants.rescales ? 1 : constants.product_unit;
+  const double product_unit = constants.cap_input != 0 ? problem.softcap : problem.scale;
+  if (inputs.bias) {
+    // A bias's scale is 1, or else the softmax's: so with a scale of 0 the weight does not matter.
+    constants.product_weight = problem.bias_scale != 0 ? product_unit / problem.bias_scale : 1;
+    constants.factor = problem.bias_scale;
+    constants.unit = 1;
+  } else {
+    constants.product_weight = 1;
+    constants.factor = product_unit > 0 ? 1 : product_unit;
+    constants.unit = product_unit > 0 ? product_unit : 1;
+  }
   constants.log2_unit = constants.unit * kLog2E;
   constants.bias_scale = problem.bias_scale;
   constants.max_slack = outputs.row_max ? 0 : kMaxSlack / constants.log2_unit;
@@ -26,6 +34,17 @@ ScoreConstants constants_for(const Problem& problem, const Inputs& inputs, const
   constants.keep_scale = 1 / constants.keep_rate;
   constants.gradient_scale = problem.scale * constants.keep_scale;
   return constants;
+}
+
+unsigned features_of(const Params& params) {
+  const Inputs& inputs = params.inputs;
+  const bool is_shard = inputs.q_rows.offsets || inputs.kv_rows.offsets;
+  const auto bit = [](Feature feature, bool present) { return present ? feature : 0u; };
+  return bit(kSoftcap, params.constants.cap_input != 0) | bit(kBias, bool{inputs.bias}) |
+         bit(kAlibi, bool{inputs.slopes}) | bit(kDropout, bool{inputs.seed}) |
+         bit(kMasks, inputs.mask || inputs.q_rows.padding || inputs.kv_rows.padding) |
+         bit(kOddities,
+             inputs.page_table || params.constants.factor != 1 || (inputs.seed && is_shard));
 }
 
 PackedMask packed_mask_for(const Call& call, const Inputs& inputs) {
@@ -45,6 +64,7 @@ Params prepare_params(const Call& call, const Problem& problem, const Inputs& in
   if (problem.dropout == 0) params.inputs.seed = {};
   params.group = problem.heads / problem.kv_heads;
   params.constants = constants_for(problem, inputs, outputs);
+  params.features = features_of(params) | dev("FEATURES", 0);
   const bool *q_padding = inputs.q_rows.padding, *kv_padding = inputs.kv_rows.padding;
   if (q_padding) params.q_padding = map_padding(call, q_padding, problem.batch, problem.q.rows);
   if (kv_padding == q_padding && problem.kv.rows == problem.q.rows) {
@@ -102,6 +122,21 @@ void run_key_passes(const Call& call, Params& params) {
   }
 }
 
+CatalogueEntry* find_summing_kernel(const Call& call, const Params& params) {
+  if (!call.target.one_pass) return nullptr;
+  CatalogueEntry* kernel = find_kernel(call, params, Pass::kDqDkDv);
+  return kernel ? kernel : find_kernel(call, params, Pass::kDqDk);
+}
+
+void run_summing_passes(const Call& call, Params& params, CatalogueEntry& kernel) {
+  const Gradients& gradients = params.gradients;
+  const Schedule query_tiles = params.schedule;
+  run_pass(call, params, kernel, {{gradients.dk, gradients.dv}});
+  if (!makes_dv(kernel.pass)) run_pass(call, params, require_kernel(call, params, Pass::kDv), {});
+  params.schedule = query_tiles;
+  finish_dq(call, params);
+}
+
 void run_bias_pass(const Call& call, Params& params) {
   CatalogueEntry& kernel = require_kernel(call, params, Pass::kDbias);
   const int* size = params.gradients.dbias.size;
@@ -126,19 +161,15 @@ void backward(const Call& call, const Problem& problem, const Inputs& inputs, co
   params.dout = dout;
   params.dlse = dlse;
   params.gradients = gradients;
-  CatalogueEntry* one_pass =
-      call.target.one_pass ? find_kernel(call, params, Pass::kDqDkDv) : nullptr;
-  if (one_pass && inputs.bias && !one_pass->can_stage_bias) one_pass = nullptr;
+  CatalogueEntry* summing = find_summing_kernel(call, params);
 
-  params.queries = allocate_query_scratch(call, params, one_pass ? one_pass->head_qk : 0);
-  const Schedule query_tiles = params.schedule = schedule_queries(call, params);
+  params.queries = allocate_query_scratch(call, params, summing ? summing->head_qk : 0);
+  params.schedule = schedule_queries(call, params);
   prepare_schedule(call, params, {{gradients.dq}});
   fill_query_scratch(call, params);
 
-  if (one_pass) {
-    run_pass(call, params, *one_pass, {{gradients.dk, gradients.dv}});
-    params.schedule = query_tiles;
-    finish_dq(call, params);
+  if (summing) {
+    run_summing_passes(call, params, *summing);
   } else {
     run_pass(call, params, require_kernel(call, params, Pass::kDq), {});
     run_key_passes(call, params);

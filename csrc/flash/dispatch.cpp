@@ -6,19 +6,10 @@
 namespace te_attn::flash {
 namespace {
 
-bool has_features(const Params& params) {
-  const Inputs& inputs = params.inputs;
-  return params.constants.cap_input != 0 || params.constants.rescales || inputs.slopes ||
-         inputs.mask || inputs.seed || inputs.q_rows.padding || inputs.kv_rows.padding ||
-         inputs.page_table || dev("FEATURED", 0);
-}
-
 Family family_for(const Call& call, const Params& params, Pass pass) {
   const Inputs& inputs = params.inputs;
   const bool has_sm90_kernel = pass != Pass::kDecode && pass != Pass::kDbias && !inputs.page_table;
-  const bool mappable = sm90::can_map(inputs.q) && sm90::can_map(inputs.k) &&
-                        sm90::can_map(inputs.v) && sm90::can_map(params.dout);
-  return has_sm90_kernel && mappable ? call.target.family : Family::kSm80;
+  return has_sm90_kernel && sm90::can_map(params) ? call.target.family : Family::kSm80;
 }
 
 // The head size of q in the smallest kernels that hold the problem's.
@@ -41,12 +32,16 @@ void allow_shared_memory(CatalogueEntry& kernel, int device) {
 CatalogueEntry* find_kernel(const Call& call, const Params& params, Pass pass) {
   const Family family = family_for(call, params, pass);
   const int head = head_class(params.problem);
-  const bool featured = has_features(params);
+  unsigned features = params.features;
+  if (family == Family::kSm90 && params.inputs.bias && !sm90::can_map_bias(params)) {
+    features |= kOddities;
+  }
   int skip = dev("P" + std::to_string(static_cast<int>(pass)), 0);
   CatalogueEntry* fallback = nullptr;
   for (CatalogueEntry& kernel : catalogue()) {
     if (kernel.pass == pass && kernel.family == family && kernel.head_qk == head &&
-        kernel.dtype == params.problem.dtype && kernel.featured >= featured &&
+        kernel.dtype == params.problem.dtype && !(features & ~kernel.served_features) &&
+        !(kernel.required_features & ~features) &&
         kernel.shared_bytes <= call.target.shared_limit) {
       if (!fallback) fallback = &kernel;
       if (skip-- == 0) return &kernel;

@@ -17,37 +17,32 @@ enum class Pass {
   kDk,
   kDv,
   kDkDv,
-  kDqDkDv,  // adds up dq with atomics
+  kDqDk,  // this and the next add up dq with atomics
+  kDqDkDv,
   kDbias,
 };
 
+TE_HOST_DEVICE constexpr bool sums_dq(Pass pass) {
+  return pass == Pass::kDqDk || pass == Pass::kDqDkDv;
+}
 TE_HOST_DEVICE constexpr bool makes_dk(Pass pass) {
-  return pass == Pass::kDk || pass == Pass::kDkDv || pass == Pass::kDqDkDv;
+  return pass == Pass::kDk || pass == Pass::kDkDv || sums_dq(pass);
 }
 TE_HOST_DEVICE constexpr bool makes_dv(Pass pass) {
   return pass == Pass::kDv || pass == Pass::kDkDv || pass == Pass::kDqDkDv;
 }
 TE_HOST_DEVICE constexpr bool rows_are_keys(Pass pass) { return makes_dk(pass) || makes_dv(pass); }
 
-// Every kernel comes in two variants. The featured one tests at run time for softcap, biases,
-// arbitrary masks, padding masks, dropout and pages; the plain one has no code for them.
-struct Plain {
-  static constexpr bool kFeatured = false;
-};
-struct Featured {
-  static constexpr bool kFeatured = true;
-};
-
 struct Kernel {
   const void* function;
   Family family;
   Pass pass;
-  bool featured;
+  unsigned required_features, served_features;
   DType dtype;
   int head_qk, head_v;  // the largest that it takes
   int rows, columns;
   int threads, shared_bytes;
-  bool can_stage_bias;
+  bool can_stage_bias, stores_by_tma;
 };
 
 struct CatalogueEntry : Kernel {

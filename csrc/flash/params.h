@@ -3,15 +3,16 @@
 
 #include "common/arguments.h"
 #include "common/ranges.h"
+#include "flash/features.h"
 
 namespace te_attn::flash {
 
 // Scores stay in the unit of the raw product for as long as they can, so that scaling costs nothing.
 struct ScoreConstants {
   float cap_input;     // scale / softcap, or 0 with no softcap
-  float product_unit;  // what the product, once capped, is worth
-  bool rescales;       // the product is multiplied by its unit at once: with a bias, or a scale <= 0
-  float unit;          // what a finished score is worth
+  float product_weight;  // of the capped product, against a bias
+  float factor;          // what the sum of the two must be multiplied by at once; nearly always 1
+  float unit;            // what a finished score is worth
   float log2_unit;
   float bias_scale;
   float max_slack;  // how far a score may pass the running maximum before that is raised
@@ -126,6 +127,7 @@ struct Params {
   Tensor dout, dlse;
   Gradients gradients;  // dk and dv may have several parts per head; dsink has one per query
 
+  unsigned features = 0;
   int group = 1;  // query heads per key head
   bool stages_bias = false;
   ScoreConstants constants;

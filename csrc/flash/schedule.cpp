@@ -32,7 +32,7 @@ void count_works(const Call& call, const Params& params, Schedule& schedule) {
 // As many as fill the device once.
 int decode_splits(const Target& target, const Params& params, const Kernel& kernel) {
   const Problem& problem = params.problem;
-  const int resident = clamped(target.shared_limit / kernel.shared_bytes, 1, kDecodeBlocksPerSm);
+  const int resident = clamped(target.shared_limit / kernel.shared_bytes, 1, dev("DEC", kDecodeBlocksPerSm));
   const int64_t works = int64_t{problem.batch} * problem.kv_heads *
                         ceil_div(problem.q.max_length * params.group, kernel.rows);
   const int keys = smaller(problem.kv.max_length, problem.window_left + problem.q.max_length);
@@ -63,7 +63,7 @@ void order_works(const Call& call, const Params& params, const Kernel& kernel, S
                       is_ragged(params.inputs.q_rows) || is_ragged(params.inputs.kv_rows);
   schedule.last_tile_first = schedule.transposed ? bounded_left && !bounded_right : bounded_right;
 
-  const int sum_bytes = kernel.pass == Pass::kDqDkDv ? 4 * problem.head_qk : 0;
+  const int sum_bytes = sums_dq(kernel.pass) ? 4 * problem.head_qk : 0;
   const int column_bytes =
       (2 * (problem.head_qk + problem.head_v) + sum_bytes) * schedule.heads_per_work;
   if (uneven || dev("EVEN", 0)) {

@@ -6,6 +6,7 @@
 #include <cstdlib>
 
 #include "common/cuda_check.h"
+#include "flash/tile/operand_pair.cuh"
 
 namespace te_attn::flash::sm90 {
 namespace {
@@ -56,12 +57,20 @@ CUtensorMap map_bias(const Tensor& bias, uint32_t box_rows) {
                    {byte_stride(bias, 2), byte_stride(bias, 1), byte_stride(bias, 0)}, box_rows);
 }
 
-}  // namespace
-
-bool can_map(const Tensor& tensor) {
+bool fits_coordinates(const Tensor& tensor) {
   const uint64_t last_offset =
       (tensor.size[0] - 1) * tensor.stride[0] + (tensor.size[2] - 1) * tensor.stride[2];
   return last_offset / kOffsetElements < kLongAxis && byte_stride(tensor, 1) < kWrapStride;
+}
+
+}  // namespace
+
+bool can_map(const Params& params) {
+  const auto all_fit = [](const auto&... tensors) { return (fits_coordinates(tensors) && ...); };
+  const Inputs& inputs = params.inputs;
+  const Gradients& gradients = params.gradients;
+  return all_fit(inputs.q, inputs.k, inputs.v, params.outputs.out, params.dout, gradients.dq,
+                 gradients.dk, gradients.dv);
 }
 
 bool can_map_bias(const Params& params) {
@@ -82,6 +91,13 @@ TensorMaps encode_tensor_maps(const Params& params, const Kernel& kernel) {
   }
   maps.first = map_rows(transposed ? inputs.q : inputs.k, kernel.columns);
   maps.second = map_rows(transposed ? params.dout : inputs.v, kernel.columns);
+  if (kernel.stores_by_tma) {
+    const OperandPair results = result_pair(params, kernel.pass);
+    maps.first_result = map_rows(results.first, kHeldBoxRows);
+    if (makes_dv(kernel.pass)) {
+      maps.second_result = map_rows(results.second, kHeldBoxRows);
+    }
+  }
   if (params.stages_bias) maps.bias = map_bias(inputs.bias, transposed ? kernel.columns : kernel.rows);
   return maps;
 }

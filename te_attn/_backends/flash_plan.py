@@ -74,6 +74,8 @@ def _keys_per_query(problem: Problem) -> float:
 def _key_parts(problem: Problem, device: Device) -> int:
     """The fewest that give every multiprocessor a few tiles."""
     group = problem.heads // problem.kv_heads
+    if "DEV_PARTS" in os.environ:
+        return int(os.environ["DEV_PARTS"])
     keys = problem.tokens_kv or problem.batch * problem.seq_kv
     tiles = problem.kv_heads * max(keys // _KEY_TILE, problem.batch)
     divisors = (parts for parts in range(1, group) if group % parts == 0)

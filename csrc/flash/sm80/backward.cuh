@@ -21,26 +21,9 @@ struct BackwardStorage {
   TileIf<Config::kFirstGradient, Config::kRows, Config::kHeadV> held_second;
   SharedTile<Config::kColumns, Config::kHeadQk> first[kStages];
   SharedTile<Config::kColumns, Config::kHeadV> second[kStages];
-  TileIf<Config::kSumsDq, Config::kRows, Config::kColumns> grads;
-  ColumnStatistics<Config> statistics[kStages];
+  TileIf<Config::kSumsDq, Config::kRows, round_up(Config::kColumns, kSlabColumns)> grads;
+  SharedStatistics<Config> statistics[Config::kTransposed ? kStages : 1];
 };
-
-template <typename Config, typename Tile>
-TE_DEVICE void copy_operand(Tile& tile, const Tensor& tensor, const Side& side, int head, int row) {
-  RowSource<Config>(tensor, side, head, tensor.size[3]).copy_to(tile, row);
-}
-
-template <typename Config>
-TE_DEVICE void copy_statistics(ColumnStatistics<Config>& target, const Params& params,
-                               int64_t index) {
-  const int offset = 4 * threadIdx.x;
-  if (offset >= Config::kColumns) return;
-  copy_chunk(shared_address(target.shifts + offset), params.queries.shift + index + offset);
-  copy_chunk(shared_address(target.deltas + offset), params.queries.delta + index + offset);
-  if (Config::kFeatured && params.queries.base) {
-    copy_chunk(shared_address(target.bases + offset), params.queries.base + index + offset);
-  }
-}
 
 TE_DEVICE void add_to_global(float* target, const float* values) {
 #if __CUDA_ARCH__ >= 900
@@ -96,6 +79,9 @@ __global__ void __launch_bounds__(Config::kThreads, Config::kBlocksPerSm)
   if constexpr (Config::kFirstGradient) {
     copy_operand<Config>(shared.held_second, held.second, work.rows, held_head, work.row);
   }
+  if constexpr (!kTransposed) {
+    copy_statistics(shared.statistics[0], params, scratch_index(params, work, work.head, work.row));
+  }
 
   Fragment<Config::kHeadQk> first_gradient[kStrips] = {};
   Fragment<Config::kHeadV> second_gradient[kStrips] = {};
@@ -111,11 +97,9 @@ __global__ void __launch_bounds__(Config::kThreads, Config::kBlocksPerSm)
       }
     };
     LaneRows rows[kStrips];
-    RowStatistics row_statistics[kStrips];
     TE_UNROLL
     for (int strip = 0; strip < kStrips; ++strip) {
       rows[strip] = lane_rows<Config>(params, work, Config::strip_row(strip) + lane_row(), head);
-      if constexpr (!kTransposed) row_statistics[strip].load(params, work, rows[strip]);
     }
 
     TileWalk<Config> walk(params, work, head);
@@ -136,9 +120,13 @@ __global__ void __launch_bounds__(Config::kThreads, Config::kBlocksPerSm)
       Operand<kColumns> packed_probs[kStrips], packed_grads[kStrips];
       TE_UNROLL
       for (int strip = 0; strip < kStrips; ++strip) {
+        RowStatistics row_statistics;
+        if constexpr (!kTransposed) {
+          row_statistics.load(shared.statistics[0], Config::strip_row(strip) + lane_row());
+        }
         differentiate_scores<Config>(
             {params, work, rows[strip], column, needs_mask},
-            pick<kTransposed>(shared.statistics[stage], row_statistics[strip]),
+            pick<kTransposed>(shared.statistics[stage], row_statistics),
             GlobalBias<Config>{}, probs[strip], grads[strip], [] {});
         packed_probs[strip] = to_operand<Element>(probs[strip]);
         packed_grads[strip] = to_operand<Element>(grads[strip]);

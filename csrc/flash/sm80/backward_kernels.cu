@@ -5,9 +5,9 @@
 namespace te_attn::flash::sm80 {
 namespace {
 
-template <typename Variant, Pass kPass, int kWarps, int kStrips, int kColumns, int kBlocksPerSm = 1>
+template <typename Features, Pass kPass, int kWarps, int kStrips, int kColumns, int kBlocksPerSm = 1>
 void add() {
-  using Shape = Config<BuiltHeads, Variant, kPass, kWarps, kStrips, kColumns, kBlocksPerSm>;
+  using Shape = Config<BuiltHeads, Features, kPass, kWarps, kStrips, kColumns, kBlocksPerSm>;
   if constexpr (kPass == Pass::kDbias) {
     add_to_catalogue<Shape, BiasGradientStorage<Shape>>(Family::kSm80, bias_gradient_kernel<Shape>);
   } else {
@@ -18,34 +18,41 @@ void add() {
 template <int kHead>
 bool add_all() {
   if constexpr (kHead == 64) {
-    add<Plain, Pass::kDqDkDv, 8, 1, 64>();
+    add<Plain, Pass::kDqDkDv, 8, 1, 128>();
+    add<Plain, Pass::kDqDkDv, 4, 2, 32, 2>();
+    add<Plain, Pass::kDqDkDv, 8, 2, 32>();
     add<Plain, Pass::kDq, 4, 2, 64, 2>();
     add<Plain, Pass::kDkDv, 4, 2, 32, 2>();
-    add<Featured, Pass::kDq, 4, 1, 64, 2>();
-    add<Featured, Pass::kDkDv, 4, 1, 64, 2>();
-    add<Featured, Pass::kDbias, 8, 1, 64, 2>();
+    add<General, Pass::kDq, 4, 1, 64, 2>();
+    add<General, Pass::kDkDv, 4, 1, 64, 2>();
+    add<With<kBias>, Pass::kDbias, 8, 1, 128>();
+    add<With<kBias>, Pass::kDbias, 4, 1, 128, 2>();
+    add<General, Pass::kDbias, 4, 1, 64, 2>();
   } else if constexpr (kHead == 128) {
     add<Plain, Pass::kDqDkDv, 8, 1, 64>();
     add<Plain, Pass::kDq, 4, 1, 64, 2>();
     add<Plain, Pass::kDkDv, 4, 1, 32, 2>();
-    add<Featured, Pass::kDq, 4, 1, 32, 2>();
-    add<Featured, Pass::kDkDv, 4, 1, 32, 2>();
-    add<Featured, Pass::kDbias, 8, 1, 64>();
+    add<General, Pass::kDq, 4, 1, 32, 2>();
+    add<General, Pass::kDkDv, 4, 1, 32, 2>();
+    add<General, Pass::kDbias, 8, 1, 64>();
+    add<General, Pass::kDbias, 4, 1, 32>();
   } else if constexpr (kHead == 192) {
     add<Plain, Pass::kDq, 4, 1, 32, 2>();
     add<Plain, Pass::kDkDv, 4, 1, 32, 2>();
-    add<Featured, Pass::kDq, 4, 1, 32, 2>();
-    add<Featured, Pass::kDkDv, 4, 1, 16, 2>();
-    add<Featured, Pass::kDbias, 4, 1, 32>();
+    add<General, Pass::kDq, 4, 1, 32, 2>();
+    add<General, Pass::kDkDv, 4, 1, 16, 2>();
+    add<General, Pass::kDbias, 2, 1, 32>();
   } else {
     // dk and dv do not fit the registers together.
+    add<Plain, Pass::kDqDk, 8, 1, 32>();
     add<Plain, Pass::kDq, 8, 1, 32>();
     add<Plain, Pass::kDk, 8, 1, 32>();
     add<Plain, Pass::kDv, 8, 1, 64>();
-    add<Featured, Pass::kDq, 4, 1, 16>();
-    add<Featured, Pass::kDk, 4, 1, 16>();
-    add<Featured, Pass::kDv, 4, 1, 16>();
-    add<Featured, Pass::kDbias, 4, 1, 32>();
+    add<General, Pass::kDq, 4, 1, 16>();
+    add<General, Pass::kDk, 4, 1, 16>();
+    add<General, Pass::kDv, 4, 1, 16>();
+    add<General, Pass::kDbias, 4, 1, 32>();
+    add<General, Pass::kDbias, 1, 1, 32>();
   }
   return true;
 }

@@ -6,9 +6,9 @@
 
 namespace te_attn::flash::sm80 {
 
-template <typename HeadSizes, typename Variant, Pass kPass, int kWarpCount, int kStripCount,
+template <typename HeadSizes, typename Features, Pass kPass, int kWarpCount, int kStripCount,
           int kColumns, int kBlocks = 1>
-struct Config : TileConfig<HeadSizes, Variant, kPass, 16 * kWarpCount * kStripCount, kColumns> {
+struct Config : TileConfig<HeadSizes, Features, kPass, 16 * kWarpCount * kStripCount, kColumns> {
   static constexpr int kWarps = kWarpCount, kStrips = kStripCount, kThreads = 32 * kWarps;
   static constexpr int kBlocksPerSm = kBlocks;
 

@@ -1,8 +1,8 @@
 // Asynchronous copies from global to shared memory.
 #pragma once
 
+#include "flash/tile/score_gradient.cuh"
 #include "flash/tile/shared_tile.cuh"
-#include "flash/tile/work.cuh"
 
 namespace te_attn::flash::sm80 {
 
@@ -55,14 +55,14 @@ class RowSource {
 
   template <typename Tile>
   TE_DEVICE void copy_to(Tile& tile, int first_row) const {
-    const bool solid = !Config::kFeatured || first_row >= side_.solid_from;
+    const bool solid = !Config::kHoles || first_row >= side_.solid_from;
     if (solid && first_row + Tile::kRows <= side_.real.end && width_ == Tile::kColumns) {
       copy_whole(tile, first_row);
       return;
     }
-    gather_rows<Config::kThreads>(tile, width_, origin_, [&](int row) {
+    gather_rows<Config::kThreads>(tile, width_, origin_ + first_row * stride_, [&](int row) {
       row += first_row;
-      return side_.is_real<Config::kFeatured>(row) ? origin_ + row * stride_ : nullptr;
+      return side_.is_real<Config::kHoles>(row) ? origin_ + row * stride_ : nullptr;
     });
   }
 
@@ -90,20 +90,46 @@ class RowSource {
   int width_;
 };
 
+template <typename Config>
+TE_DEVICE void copy_statistics(SharedStatistics<Config>& target, const Params& params,
+                               int64_t index) {
+  const int offset = 4 * threadIdx.x;
+  if (offset >= target.kQueries) return;
+  copy_chunk(shared_address(target.shifts + offset), params.queries.shift + index + offset);
+  copy_chunk(shared_address(target.deltas + offset), params.queries.delta + index + offset);
+  if (Config::has(kBias, params.features)) {
+    copy_chunk(shared_address(target.bases + offset), params.queries.base + index + offset);
+  }
+}
+
+template <typename Config, typename Tile>
+TE_DEVICE void copy_operand(Tile& tile, const Tensor& tensor, const Side& side, int head, int row) {
+  RowSource<Config>(tensor, side, head, tensor.size[3]).copy_to(tile, row);
+}
+
 // Copies keys or values from a paged cache. Page numbers are clamped to the cache.
 template <typename Config, typename Tile>
 TE_DEVICE void copy_from_pages(Tile& tile, const Tensor& cache, const Tensor& page_table,
                                const Work& work, int first_row) {
+  using Element = typename Config::Element;
   const unsigned page_size = cache.size[1];
+  const auto page_of = [&](int row) {
+    const int slot = smaller<int>(row / page_size, page_table.size[1] - 1);
+    return clamped(*page_table.at<int>(work.batch, slot), 0, cache.size[0] - 1);
+  };
+  if (page_size % Tile::kRows == 0) {
+    // The tile lies in one page, which then stands for the whole sequence.
+    Side page = work.columns;
+    page.entry = page_of(first_row);
+    page.start = first_row % page_size - first_row;
+    copy_operand<Config>(tile, cache, page, work.kv_head, first_row);
+    return;
+  }
   gather_rows<Config::kThreads>(tile, cache.size[3], cache.data, [&](int row) {
     row += first_row;
-    typename Config::Element* source = nullptr;
-    if (work.columns.is_real<true>(row)) {
-      const int slot = smaller<int>(row / page_size, page_table.size[1] - 1);
-      const int page = clamped(*page_table.at<int>(work.batch, slot), 0, cache.size[0] - 1);
-      source = cache.at<typename Config::Element>(page, row % page_size, work.kv_head);
-    }
-    return source;
+    return work.columns.is_real<true>(row)
+               ? cache.at<Element>(page_of(row), row % page_size, work.kv_head)
+               : nullptr;
   });
 }
 

@@ -27,7 +27,7 @@ TE_DEVICE void copy_queries(Tile& tile, const Params& params, const Work& work) 
       return exists ? work.rows.row_of<Element>(q, rows.index[0], rows.head[0]) : nullptr;
     });
   } else {
-    RowSource<Config>(q, work.rows, work.head, params.problem.head_qk).copy_to(tile, work.row);
+    copy_operand<Config>(tile, q, work.rows, work.head, work.row);
   }
 }
 
@@ -42,15 +42,17 @@ __global__ void __launch_bounds__(Config::kThreads, Config::kBlocksPerSm)
 
   const Inputs& inputs = params.inputs;
   const auto copy_columns = [&](auto& tile, const Tensor& tensor, int column) {
-    if (Config::kFeatured && inputs.page_table) {
+    if (Config::kGeneral && inputs.page_table) {
       copy_from_pages<Config>(tile, tensor, inputs.page_table, work, column);
     } else {
-      RowSource<Config>(tensor, work.columns, work.kv_head, tensor.size[3]).copy_to(tile, column);
+      copy_operand<Config>(tile, tensor, work.columns, work.kv_head, column);
     }
   };
-  const auto rows_of = [&](int strip) {
-    return lane_rows<Config>(params, work, Config::strip_row(strip) + lane_row(), work.head);
-  };
+  LaneRows rows[kStrips];
+  TE_UNROLL
+  for (int strip = 0; strip < kStrips; ++strip) {
+    rows[strip] = lane_rows<Config>(params, work, Config::strip_row(strip) + lane_row(), work.head);
+  }
 
   TileWalk<Config> walk(params, work, work.head);
   if (!walk.done()) {
@@ -75,10 +77,9 @@ __global__ void __launch_bounds__(Config::kThreads, Config::kBlocksPerSm)
     Operand<kColumns> probs[kStrips];
     TE_UNROLL
     for (int strip = 0; strip < kStrips; ++strip) {
-      const ScoreTile tile{params, work, rows_of(strip), column, needs_mask};
-      softmax[strip].update(tile, GlobalBias<Config>{}, scores[strip]);
+      const ScoreTile tile{params, work, rows[strip], column, needs_mask};
+      softmax[strip].update(tile, GlobalBias<Config>{}, scores[strip], probs[strip]);
       softmax[strip].rescale(out[strip]);
-      probs[strip] = to_operand<Element>(scores[strip]);
     }
     multiply<Element>(out, probs, shared.v);
   }
@@ -86,9 +87,10 @@ __global__ void __launch_bounds__(Config::kThreads, Config::kBlocksPerSm)
   TE_UNROLL
   for (int strip = 0; strip < kStrips; ++strip) {
     if (Config::kPass == Pass::kDecode && params.parts.out) {
-      softmax[strip].store_part(params, work, rows_of(strip), out[strip]);
+      softmax[strip].store_part(params, work, rows[strip], out[strip]);
     } else {
-      softmax[strip].store(params, work, rows_of(strip), out[strip]);
+      store_rows<Element>(softmax[strip].finish(params, work, rows[strip], out[strip]),
+                          params.outputs.out, work.rows, rows[strip]);
     }
   }
 }

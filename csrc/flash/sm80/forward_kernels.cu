@@ -4,9 +4,9 @@
 namespace te_attn::flash::sm80 {
 namespace {
 
-template <typename Variant, Pass kPass, int kWarps, int kStrips, int kColumns, int kBlocksPerSm>
+template <typename Features, Pass kPass, int kWarps, int kStrips, int kColumns, int kBlocksPerSm>
 void add() {
-  using Shape = Config<BuiltHeads, Variant, kPass, kWarps, kStrips, kColumns, kBlocksPerSm>;
+  using Shape = Config<BuiltHeads, Features, kPass, kWarps, kStrips, kColumns, kBlocksPerSm>;
   add_to_catalogue<Shape, ForwardStorage<Shape>>(Family::kSm80, forward_kernel<Shape>);
 }
 
@@ -16,16 +16,16 @@ bool add_all() {
   // Two strips per warp halve the loads of K and V, where the registers allow it.
   if constexpr (kHead == 64) {
     add<Plain, kForward, 4, 2, 128, 2>();
-    add<Featured, kForward, 4, 1, 64, 3>();
+    add<General, kForward, 4, 1, 64, 3>();
   } else if constexpr (kHead == 128) {
     add<Plain, kForward, 4, 2, 64, 2>();
-    add<Featured, kForward, 4, 1, 64, 2>();
+    add<General, kForward, 4, 1, 64, 2>();
   } else {
     add<Plain, kForward, 4, 1, 64, 2>();
-    add<Featured, kForward, 4, 1, 64, 2>();
+    add<General, kForward, 4, 1, 64, 2>();
   }
   // Decoding is bound by memory, and many small blocks keep the most loads in flight.
-  add<Featured, Pass::kDecode, 1, 1, 32, 8>();
+  add<General, Pass::kDecode, 1, 1, 32, 8>();
   return true;
 }
 

@@ -41,10 +41,10 @@ TE_DEVICE void multiply_step(Fragment<kWidth> (&sums)[kStrips], Left left_of, co
   }
 }
 
-// sums += this warp's rows of `left`, times the transpose of `right`.
+// sums += this warp's rows of `left`, times the transpose of `right` from `first_row` on.
 template <typename Config, int kWidth, typename Left, typename Right>
 TE_DEVICE void multiply_by_transpose(Fragment<kWidth> (&sums)[Config::kStrips], const Left& left,
-                                     const Right& right) {
+                                     const Right& right, int first_row = 0) {
   TE_UNROLL
   for (int summed = 0; summed < Left::kColumns; summed += 16) {
     uint32_t words[Config::kStrips][4];
@@ -53,7 +53,7 @@ TE_DEVICE void multiply_by_transpose(Fragment<kWidth> (&sums)[Config::kStrips], 
       left.template load_operand<false>(words[strip], Config::strip_row(strip), summed);
     }
     multiply_step<typename Config::Element, false>(
-        sums, [&](int strip) -> auto& { return words[strip]; }, right, summed);
+        sums, [&](int strip) -> auto& { return words[strip]; }, right, summed, first_row);
   }
 }
 

@@ -4,21 +4,50 @@
 //   grads = held.second * streamed.second^T   second gradient += probs * streamed.second
 //
 // Both left operands of the gradients are then already in registers. Only the one-pass backward
-// sends `grads` through shared memory, for dq.
+// sends `grads` through shared memory, for dq. That product needs both groups' share, so it runs a
+// step late, and the turns that the groups take are all the synchronisation it needs.
 #pragma once
 
 #include "flash/sm90/consumer.cuh"
 
 namespace te_attn::flash::sm90 {
 
+// Shared memory answers slowly while wgmma reads it, so the shifts are fetched before that starts,
+// and the deltas take their registers during the exponentials.
+template <typename Config>
+struct FetchedStatistics {
+  const SharedStatistics<Config>& shared;
+  float shifts[Config::kColumns / 4], deltas[Config::kColumns / 4];
+
+  TE_DEVICE explicit FetchedStatistics(const SharedStatistics<Config>& source) : shared(source) {
+    TE_UNROLL
+    for (int i = 0; i < Config::kColumns / 4; ++i) shifts[i] = shared.shift(0, i / 2 * 8 + i % 2);
+  }
+  TE_DEVICE void fetch_deltas() {
+    TE_UNROLL
+    for (int i = 0; i < Config::kColumns / 4; i += 2) {
+      asm volatile("ld.shared.v2.f32 {%0, %1}, [%2];"
+                   : "=f"(deltas[i]), "=f"(deltas[i + 1])
+                   : "r"(shared_address(shared.deltas + lane_column()) + 16 * i));
+    }
+  }
+  TE_DEVICE float shift(int, int offset) const { return shifts[offset / 8 * 2 + offset % 2]; }
+  TE_DEVICE float delta(int, int offset) const { return deltas[offset / 8 * 2 + offset % 2]; }
+  TE_DEVICE float base(int half, int offset) const { return shared.base(half, offset); }
+};
+
 template <typename Config>
 class BackwardConsumer : public Consumer<Config> {
   using Base = Consumer<Config>;
-  using Base::clear_holes, Base::may_have_holes, Base::group, Base::rows_of;
+  using Base::clear_holes, Base::may_have_holes, Base::group, Base::row_in_tile, Base::rows_of;
   using Base::params_, Base::shared_, Base::tile_, Base::turns_, Base::warp_;
   using Element = typename Config::Element;
+  using Shared = Storage<Config>;
   static constexpr int kColumns = Config::kColumns;
   static constexpr bool kTransposed = Config::kTransposed;
+  // With no registers for both products at once, the probabilities are rounded before the second.
+  static constexpr bool kStaggers = Config::kPass == Pass::kDkDv && Config::kHeadQk > 128;
+  static_assert(!kStaggers || !Config::may_have(kSoftcap) && !Config::may_have(kDropout));
 
  public:
   using Base::Base;
@@ -28,33 +57,31 @@ class BackwardConsumer : public Consumer<Config> {
       held_stage_ = item % Config::kHeldStages;
       first_gradient_ = {};
       second_gradient_ = {};
-      if constexpr (!kTransposed) row_statistics_.load(params_, work, rows_of(work, work.head));
       await_held(work, item);
 
       const int heads = kTransposed ? params_.schedule.heads_per_work : 1;
       for (int head = work.head; head < work.head + heads; ++head) {
+        const LaneRows rows = rows_of(work, head);
         for (TileWalk<Config> walk(params_, work, head); !walk.done(); walk.advance(), ++tile_) {
-          step({params_, work, rows_of(work, head), walk.column(), walk.needs_mask()});
+          step({params_, work, rows, walk.column(), walk.needs_mask()});
         }
       }
-
-      shared_.held_ring[group()].release(item);
-      if (Config::kSumsDq) shared_.held_ring[1 - group()].release(item);
-      store_gradients<Config>(params_, work, Base::row_in_tile(), first_gradient_, second_gradient_);
+      if constexpr (Config::kSumsDq) finish_last_dq();
+      store_results(work, item);
     });
-    if (Config::kSumsDq) await_additions();
   }
 
  private:
+  TE_DEVICE auto& held_first() const { return shared_.held_first[held_stage_][group()]; }
+  TE_DEVICE auto& held_second() const { return shared_.held_second[held_stage_][group()]; }
+
   TE_DEVICE void await_held(const Work& work, uint32_t item) {
     shared_.held_ring[group()].wait(item);
+    if constexpr (!kTransposed) row_statistics_.load(shared_.statistics[held_stage_], row_in_tile());
     if constexpr (Config::kSumsDq) {
       shared_.held_ring[1 - group()].wait(item);
       const int row = work.row + group() * kGroupRows;
-      if (may_have_holes(work.rows, row)) {
-        clear_holes(work.rows, row, shared_.held_first[held_stage_][group()],
-                    shared_.held_second[held_stage_][group()]);
-      }
+      if (may_have_holes(work.rows, row)) clear_holes(work.rows, row, held_first(), held_second());
     }
   }
 
@@ -63,104 +90,140 @@ class BackwardConsumer : public Consumer<Config> {
     auto& first = shared_.first[stage];
     auto& second = shared_.second[tile_ % Config::kSecondStages];
     shared_.first_ring.wait(tile_);
-    shared_.second_ring.wait(tile_);
     if (may_have_holes(tile.work.columns, tile.column)) {
+      await_second();
       clear_holes(tile.work.columns, tile.column, first, second);
     }
+    auto&& statistics = statistics_of(stage);
 
     Fragment<kColumns> probs, grads;
+    Fragment<kSlabColumns> dq;
     if (!(Config::kTweak & 2)) turns_.wait();
-    multiply_by_transpose<Element>(probs, shared_.held_first[held_stage_][group()], first);
-    if constexpr (Config::kFirstGradient) {
-      multiply_by_transpose<Element>(grads, shared_.held_second[held_stage_][group()], second);
+    // In a work's first step this product is of stale data, and is dropped.
+    if constexpr (Config::kSumsDq) start_dq(dq);
+    multiply_by_transpose<Element>(probs, held_first(), first);
+    if constexpr (Config::kSumsDq) hand_over_dq<1>(dq);
+    if constexpr (Config::kFirstGradient && !kStaggers) {
+      await_second();
+      multiply_by_transpose<Element>(grads, held_second(), second);
     }
     if (!(Config::kTweak & 2)) turns_.pass();
+    Base::await_bias();
 
-    await_products<Config::kFirstGradient>(probs);
-    differentiate_scores<Config>(tile, statistics(stage), *this, probs, grads, [&] {
-      if constexpr (Config::kFirstGradient) {
+    Operand<kColumns> packed_probs, packed_grads;
+    await_products<Config::kFirstGradient && !kStaggers>(probs);
+    differentiate_scores<Config>(tile, statistics, *this, probs, grads, [&] {
+      if constexpr (kStaggers) {
+        packed_probs = to_operand<Element>(probs);
+        if (!(Config::kTweak & 2)) turns_.wait();
+        multiply_by_transpose<Element>(grads, held_second(), second);
+        multiply<Element>(second_gradient_, packed_probs, second);
+        if (!(Config::kTweak & 2)) turns_.pass();
+        await_products<1>(grads);
+        probs = to_fragment<Element>(packed_probs);
+      } else if constexpr (Config::kFirstGradient) {
         pin(probs);
-        if (!(Config::kTweak & 1)) shared_.first_ring.wait(tile_);
         await_products<0>(grads);
+        if (!Config::kStreamsPairs) shared_.second_ring.release(tile_);
       }
-      if (!Config::kSecondGradient) shared_.second_ring.release(tile_);
     });
-    Operand<kColumns> packed_probs = to_operand<Element>(probs), packed_grads;
+    Base::release_bias();
     if constexpr (Config::kFirstGradient) packed_grads = to_operand<Element>(grads);
-    if constexpr (Config::kSumsDq) share_grads(packed_grads);
+    if constexpr (Config::kSumsDq) {
+      shared_.grads[tile_ % 2][group()].store_operand(packed_grads, Base::strip_in_group());
+      owes_dq_ = true;
+    }
 
-    if (!(Config::kTweak & 2)) turns_.wait();
-    if constexpr (Config::kSecondGradient) multiply<Element>(second_gradient_, packed_probs, second);
-    if constexpr (Config::kFirstGradient) multiply<Element>(first_gradient_, packed_grads, first);
-    if (!(Config::kTweak & 2)) turns_.pass();
+    if constexpr (kStaggers) {
+      multiply<Element>(first_gradient_, packed_grads, first);
+    } else {
+      packed_probs = to_operand<Element>(probs);
+      if (!(Config::kTweak & 10)) turns_.wait();
+      if constexpr (Config::kSecondGradient) multiply<Element>(second_gradient_, packed_probs, second);
+      if constexpr (Config::kFirstGradient) multiply<Element>(first_gradient_, packed_grads, first);
+      if constexpr (Config::kSumsDq) fence_async_proxy();
+      if (!(Config::kTweak & 10)) turns_.pass();
+    }
 
-    Fragment<kSlabColumns> dq;
-    if constexpr (Config::kSumsDq) start_dq(dq);
-    await_products<Config::kSumsDq ? Config::kGroups : 0>();
+    await_products<0>();
     if constexpr (Config::kSecondGradient) pin(second_gradient_), pin(packed_probs);
     if constexpr (Config::kFirstGradient) pin(first_gradient_), pin(packed_grads);
     shared_.first_ring.release(tile_);
-    if (Config::kSecondGradient) shared_.second_ring.release(tile_);
-    if constexpr (Config::kSumsDq) add_dq(tile, dq);
   }
 
-  TE_DEVICE const auto& statistics(int stage) const {
-    if constexpr (kTransposed) {
-      return shared_.statistics[stage];
+  TE_DEVICE void await_second() const {
+    if (!Config::kStreamsPairs) shared_.second_ring.wait(tile_);
+  }
+
+  TE_DEVICE decltype(auto) statistics_of(int stage) const {
+    if constexpr (!kTransposed) {
+      return (row_statistics_);
+    } else if constexpr (kColumns <= 64 && !Config::may_have(kSoftcap) && !kStaggers && !(Config::kTweak & 1)) {
+      return FetchedStatistics<Config>(shared_.statistics[stage]);
     } else {
-      return row_statistics_;
+      return (shared_.statistics[stage]);
     }
   }
 
-  // Two buffers are enough: a group that has seen the other's next tile stored knows that the other
-  // has finished with this one.
-  TE_DEVICE void share_grads(const Operand<kColumns>& grads) {
-    shared_.grads[tile_ % 2][group()].store_operand(grads, warp_ % kGroupWarps * 16);
-    fence_async_proxy();
-    shared_.grads_stored[group()][tile_ % 2].arrive_warp();
-  }
-
-  // A tile of dq is two blocks of 64 x 64, side by side or one above the other. Each group makes one.
-  TE_DEVICE int dq_query_slab() const { return kColumns == kSlabColumns ? 0 : group(); }
-  TE_DEVICE int dq_head_slab() const { return kColumns == kSlabColumns ? group() : 0; }
-
+  // For the previous tile.
   TE_DEVICE void start_dq(Fragment<kSlabColumns>& dq) {
     static_assert(kColumns * Config::kHeadQk == 2 * 64 * 64 && Config::kGroups == 2);
+    begin_product();
     TE_UNROLL
     for (int keys = 0; keys < Config::kGroups; ++keys) {
-      shared_.grads_stored[keys][tile_ % 2].wait(tile_ / 2 % 2);
+      add_transpose_times<Element>(
+          dq, shared_.grads[(tile_ - 1) % 2][keys].slab(Shared::dq_query_slab(group())),
+          shared_.held_first[held_stage_][keys].slab(Shared::dq_head_slab(group())), keys > 0);
     }
-    TE_UNROLL
-    for (int keys = 0; keys < Config::kGroups; ++keys) {
-      multiply_transpose_by<Element>(dq, shared_.grads[tile_ % 2][keys].slab(dq_query_slab()),
-                                     shared_.held_first[held_stage_][keys].slab(dq_head_slab()),
-                                     keys > 0);
-    }
+    end_product();
   }
 
-  // Each warp adds its own 16 rows, so the hand-over to TMA needs no barrier.
-  TE_DEVICE void add_dq(const ScoreTile& tile, Fragment<kSlabColumns>& dq) {
-    auto& staged = shared_.dq[warp_];
-    await_additions_read();
-    __syncwarp();
-    await_products<0>(dq);
+  // Leaves dq for the producer to add to the sums. kRunning later products may go on meanwhile.
+  template <int kRunning>
+  TE_DEVICE void hand_over_dq(Fragment<kSlabColumns>& dq) {
+    auto& ring = shared_.dq_ring[group()];
+    if (owes_dq_) ring.acquire(tile_ - 1);
+    await_products<kRunning>(dq);
+    if (!owes_dq_) return;
     TE_UNROLL
     for (int i = 0; i < kSlabColumns / 8; ++i) {
       const float* value = dq.value + 4 * i;
-      staged[i][lane_index()] = {value[0], value[1], value[2], value[3]};
+      shared_.dq[warp_][i][lane_index()] = {value[0], value[1], value[2], value[3]};
     }
-    fence_async_proxy();
-    __syncwarp();
-    if (elect_one_lane()) {
-      const int query = tile.column + dq_query_slab() * kGroupRows + warp_ % kGroupWarps * 16;
-      const int64_t index = scratch_index(params_, tile.work, tile.rows.head[0], query);
-      start_adding_to_global(
-          dq_sums_at(params_, index, dq_head_slab() * kSlabColumns), staged,
-          sizeof(staged));
+    ring.publish(tile_ - 1);
+  }
+
+  TE_DEVICE void finish_last_dq() {
+    Fragment<kSlabColumns> dq;
+    turns_.wait();
+    start_dq(dq);
+    turns_.pass();
+    hand_over_dq<0>(dq);
+    owes_dq_ = false;
+  }
+
+  TE_DEVICE void store_results(const Work& work, uint32_t item) {
+    if constexpr (Config::kStoresByTma) {
+      static_assert(Config::kFirstGradient, "dv replaces V, which this pass does not hold");
+      if constexpr (Config::kSecondGradient) {
+        held_second().store_operand(
+            finish_gradient<Config, false>(params_, work, row_in_tile(), second_gradient_),
+            Base::strip_in_group());
+      }
+      if constexpr (Config::kSumsDq) sync_consumers<Config::kGroups>();  // the other group reads K
+      held_first().store_operand(
+          finish_gradient<Config, true>(params_, work, row_in_tile(), first_gradient_),
+          Base::strip_in_group());
+    }
+    shared_.held_ring[group()].release(item);
+    if constexpr (Config::kSumsDq) shared_.held_ring[1 - group()].release(item);
+    if constexpr (!Config::kStoresByTma) {
+      store_gradients<Config>(params_, work, row_in_tile(), first_gradient_, second_gradient_);
     }
   }
 
   int held_stage_;
+  bool owes_dq_ = false;
   RowStatistics row_statistics_;
   Fragment<Config::kHeadQk> first_gradient_;
   Fragment<Config::kHeadV> second_gradient_;

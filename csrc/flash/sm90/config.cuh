@@ -16,14 +16,21 @@ struct Stages {
   static constexpr int kBiasStages = kBias;
 };
 
-template <typename HeadSizes, typename Variant, Pass kPass, int kGroupCount, int kColumns,
+template <typename HeadSizes, typename Features, Pass kPass, int kGroupCount, int kColumns,
           typename Buffers>
-struct Config : TileConfig<HeadSizes, Variant, kPass, kGroupRows * kGroupCount, kColumns>, Buffers {
+struct Config : TileConfig<HeadSizes, Features, kPass, kGroupRows * kGroupCount, kColumns>, Buffers {
   static constexpr int kGroups = kGroupCount, kThreads = (kGroups + 1) * kGroupThreads;
   static constexpr int kConsumerWarps = kGroups * kGroupWarps;
   static constexpr bool kCanStageBias = Buffers::kBiasStages > 0;
-  static constexpr int kProducerRegisters = kGroups == 2 ? 24 : 32;
-  static constexpr int kConsumerRegisters = kGroups == 2 ? 240 : 160;
+  static constexpr int kTweak = Buffers::kTweak;
+  // A result replaces the held operand, and the producer writes it out. With one buffer the next
+  // load would wait for that, so the consumers write their results themselves.
+  static constexpr bool kStoresByTma = Buffers::kHeldStages > 1;
+  // A pass that makes dv has done with both streamed tiles at the same moment.
+  static constexpr bool kStreamsPairs = makes_dv(kPass);
+  static_assert(!kStreamsPairs || Buffers::kFirstStages == Buffers::kSecondStages);
+  static constexpr int kProducerRegisters = kGroups == 2 ? 40 : 32;
+  static constexpr int kConsumerRegisters = kGroups == 2 ? 232 : 160;
 };
 
 }  // namespace te_attn::flash::sm90

@@ -15,26 +15,35 @@ class Consumer {
   // This object is its pass's source of bias.
   TE_DEVICE void add_to(const ScoreTile& tile, Fragment<Config::kColumns>& scores) const {
     if constexpr (Config::kCanStageBias) {
-      if (params_.stages_bias) {
-        shared_.bias_ring.wait(tile_);
+      if (stages_bias()) {
         add_shared_bias<Config>(params_.constants, shared_.bias[tile_ % Config::kBiasStages],
                                 16 * warp_, scores);
-        shared_.bias_ring.release(tile_);
         return;
       }
     }
-    GlobalBias<Config>{}.add_to(tile, scores);
+    if constexpr (Config::kGeneral) GlobalBias<Config>{}.add_to(tile, scores);
   }
 
  protected:
+  TE_DEVICE bool stages_bias() const {
+    return Config::kCanStageBias && (!Config::kGeneral || params_.stages_bias);
+  }
+  TE_DEVICE void await_bias() const {
+    if (stages_bias()) shared_.bias_ring.wait(tile_);
+  }
+  TE_DEVICE void release_bias() const {
+    if (stages_bias()) shared_.bias_ring.release(tile_);
+  }
+
   TE_DEVICE int group() const { return warp_ / kGroupWarps; }
+  TE_DEVICE int strip_in_group() const { return 16 * (warp_ % kGroupWarps); }
   TE_DEVICE int row_in_tile() const { return 16 * warp_ + lane_row(); }
   TE_DEVICE LaneRows rows_of(const Work& work, int head) const {
     return lane_rows<Config>(params_, work, row_in_tile(), head);
   }
 
-  TE_DEVICE static bool may_have_holes(const Side& side, int first_row) {
-    return Config::kFeatured && first_row < side.solid_from;
+  TE_DEVICE bool may_have_holes(const Side& side, int first_row) const {
+    return Config::has(kMasks, params_.features) && first_row < side.solid_from;
   }
 
   // Zeroes the rows that a padding mask hides, since 0 times whatever they hold might be NaN. Each

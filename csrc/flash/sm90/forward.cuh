@@ -14,6 +14,11 @@ class ForwardConsumer : public Consumer<Config> {
   using Base::group, Base::params_, Base::rows_of, Base::shared_, Base::tile_, Base::turns_;
   using Element = typename Config::Element;
   using Scores = Fragment<Config::kColumns>;
+  // The scores outlive a hopeful softmax, so its probabilities need room beside those that P V is
+  // reading. Where there is none, the softmax waits for P V and the other groups fill the gap.
+  static constexpr bool kHopes = !Config::kGeneral && !(Config::kTweak & 1);
+  static constexpr bool kOverlapsValues =
+      !(Config::kTweak & 2) && (!kHopes || Config::kHeadV / 2 + Config::kColumns + 32 <= Config::kConsumerRegisters);
 
  public:
   using Base::Base;
@@ -23,9 +28,10 @@ class ForwardConsumer : public Consumer<Config> {
       const Work& work = shared_.works.wait(item_);
       if (!work.exists()) break;
       TileWalk<Config> walk(params_, work, work.head);
+      const LaneRows rows = rows_of(work, work.head);
       shared_.held_ring[group()].wait(item_);
-      step<true>(work, walk.at_least_one_tile());
-      while (!walk.done()) step<false>(work, walk);
+      step<true>(work, rows, walk.at_least_one_tile());
+      while (!walk.done()) step<false>(work, rows, walk);
     }
     if (item_ == 0) return;
     turns_.wait();
@@ -37,8 +43,8 @@ class ForwardConsumer : public Consumer<Config> {
 
  private:
   template <bool kOpensWork>
-  TE_DEVICE void step(const Work& work, TileWalk<Config>& walk) {
-    const ScoreTile tile{params_, work, rows_of(work, work.head), walk.column(), walk.needs_mask()};
+  TE_DEVICE void step(const Work& work, const LaneRows& rows, TileWalk<Config>& walk) {
+    const ScoreTile tile{params_, work, rows, walk.column(), walk.needs_mask()};
     walk.advance();
     // The block's very first step multiplies no real values, and its result is dropped.
     const bool has_previous = !kOpensWork || item_ > 0;
@@ -50,22 +56,35 @@ class ForwardConsumer : public Consumer<Config> {
                                    shared_.first[tile_ % Config::kFirstStages]);
     start_values(has_previous);
     turns_.pass();
+    Base::await_bias();
 
     await_products<1>(scores);
     shared_.first_ring.release(tile_);
-    if (walk.done()) shared_.held_ring[group()].release(item_);
+    if (!Config::kStoresByTma && walk.done()) shared_.held_ring[group()].release(item_);
+    const auto finish_values = [&] {
+      await_products<0>(out_, probs_);
+      if (has_previous) shared_.second_ring.release(tile_ - 1);
+    };
+    if (!kOverlapsValues) finish_values();
+
     const OnlineSoftmax<Config> previous_softmax = softmax_;
     if (kOpensWork) softmax_ = {};
-    softmax_.update(tile, *this, scores);
-    pin(scores);
-    // This never waits. Its branch stops ptxas from moving the next wait above the exponentials.
-    if (!(Config::kTweak & 1)) shared_.works.wait(item_);
+    Operand<Config::kColumns> probs;
+    bool moved = true;
+    if constexpr (kHopes && !kOpensWork) {
+      moved = softmax_.update_hopefully(tile, *this, scores, probs);
+    } else {
+      softmax_.update(tile, *this, scores, probs);
+      pin(probs);
+      // This never waits. Its branch stops ptxas from moving the next wait above the exponentials.
+      if (kOverlapsValues) shared_.works.wait(item_);
+    }
+    Base::release_bias();
 
-    await_products<0>(out_, probs_);
-    if (has_previous) shared_.second_ring.release(tile_ - 1);
-    probs_ = to_operand<Element>(scores);
+    if (kOverlapsValues) finish_values(), pin(probs);
+    probs_ = kOverlapsValues ? distinct_copy(probs) : probs;
     if (!kOpensWork) {
-      softmax_.rescale(out_);
+      if (moved) softmax_.rescale(out_);
     } else if (has_previous) {
       store_previous_work(previous_softmax);
     }
@@ -86,7 +105,15 @@ class ForwardConsumer : public Consumer<Config> {
 
   TE_DEVICE void store_previous_work(const OnlineSoftmax<Config>& softmax) {
     const Work& work = shared_.works.at(item_ - 1);
-    softmax.store(params_, work, rows_of(work, work.head), out_);
+    const LaneRows rows = rows_of(work, work.head);
+    const auto result = softmax.finish(params_, work, rows, out_);
+    if constexpr (Config::kStoresByTma) {
+      shared_.held_first[(item_ - 1) % Config::kHeldStages][group()].store_operand(
+          result, Base::strip_in_group());
+      shared_.held_ring[group()].release(item_ - 1);
+    } else {
+      store_rows<Element>(result, params_.outputs.out, work.rows, rows);
+    }
     shared_.works.release(item_ - 1);
   }
 

@@ -22,105 +22,197 @@ class Producer {
     if (warp == 0) {
       shared_.works.produce(params_);
     } else if (warp == 1) {
-      shared_.works.for_each([&](const Work& work, uint32_t item) {
-        load_held(work, item);
-        if constexpr (Config::kCanStageBias) load_bias(work);
-      });
+      run_held();
     } else if (warp == 2) {
-      shared_.works.for_each([&](const Work& work, uint32_t) { load_first(work); });
+      for_each_tile([&](const Tile& tile) {
+        load_first(tile);
+        if constexpr (Config::kCanStageBias) load_bias(tile);
+      });
     } else {
-      shared_.works.for_each([&](const Work& work, uint32_t) { load_second(work); });
+      for_each_tile([&](const Tile& tile) {
+        if constexpr (!Config::kStreamsPairs) load_second(tile);
+        if constexpr (Config::kSumsDq) add_dq(tile);
+      });
     }
   }
 
  private:
-  // Calls load(head, column) on one lane for each streamed tile, once `ring` has room for it.
-  template <int kStages, typename Load>
-  TE_DEVICE void stream(const Work& work, Ring<kStages>& ring, Load load) {
-    const int heads = kTransposed ? params_.schedule.heads_per_work : 1;
-    for (int head = work.head; head < work.head + heads; ++head) {
-      TileWalk<Config> walk(params_, work, head);
-      if (Config::kPass == Pass::kForward) walk.at_least_one_tile();
-      for (; !walk.done(); walk.advance(), ++tile_) {
-        Barrier& landed = ring.acquire(tile_);
-        if (elect_one_lane()) load(head, walk.column(), ring.stage_of(tile_), landed);
+  struct Tile {
+    const Work& work;
+    int head, column;
+    uint32_t number;  // among this block's streamed tiles
+  };
+
+  template <typename Visit>
+  TE_DEVICE void for_each_tile(Visit visit) {
+    uint32_t number = 0;
+    shared_.works.for_each([&](const Work& work, uint32_t) {
+      const int heads = kTransposed ? params_.schedule.heads_per_work : 1;
+      for (int head = work.head; head < work.head + heads; ++head) {
+        TileWalk<Config> walk(params_, work, head);
+        if (Config::kPass == Pass::kForward) walk.at_least_one_tile();
+        for (; !walk.done(); walk.advance()) visit({work, head, walk.column(), number++});
+      }
+    });
+  }
+
+  TE_DEVICE void run_held() {
+    uint32_t count = 0;
+    shared_.works.for_each([&](const Work& work, uint32_t item) {
+      // With one buffer the consumers wait for this load, so it had better come from L2.
+      if (Config::kHeldStages == 1 && item > 0 && elect_one_lane()) prefetch_held(work);
+      TE_NO_UNROLL
+      for (int group = 0; group < Config::kGroups; ++group) {
+        Barrier& landed = reclaim_held(item, group);
+        if (elect_one_lane()) load_held(work, item % Config::kHeldStages, group, landed);
+      }
+      count = item + 1;
+    });
+    if constexpr (Config::kStoresByTma) {
+      TE_NO_UNROLL
+      for (int i = 0; i < Config::kHeldStages * Config::kGroups; ++i) {
+        reclaim_held(count + i / Config::kGroups, i % Config::kGroups);
       }
     }
   }
 
-  TE_DEVICE void load_held(const Work& work, uint32_t item) {
-    const OperandPair held = operand_pair<kTransposed>(params_);
-    const int head = kTransposed ? work.kv_head : work.head;
-    const MappedRows first(maps_.held_first, held.first, work.rows, head);
-    const MappedRows second(maps_.held_second, held.second, work.rows, head);
-    // With one buffer the consumers wait for this load, so it had better come from L2.
-    if (Config::kHeldStages == 1 && item > 0 && elect_one_lane()) {
-      for (int row = work.row; row < work.row + Config::kRows; row += kGroupRows) {
-        first.prefetch<Config::kHeadQk>(row);
-        if (Config::kFirstGradient) second.prefetch<Config::kHeadV>(row);
+  // Waits for the buffer that a work will use, and writes out the result that was left in it.
+  TE_DEVICE Barrier& reclaim_held(uint32_t item, int group) {
+    Barrier& landed = shared_.held_ring[group].acquire(item);
+    if constexpr (Config::kStoresByTma) {
+      if (item >= Config::kHeldStages && elect_one_lane()) {
+        const int stage = item % Config::kHeldStages;
+        const MappedRows* rows = shared_.result_rows[stage][group];
+        fence_async_proxy();
+        rows[0].start_storing(shared_.held_first[stage][group], maps_.first_result);
+        if constexpr (Config::kSecondGradient) {
+          rows[1].start_storing(shared_.held_second[stage][group], maps_.second_result);
+        }
+        await_departures();
       }
+      __syncwarp();
     }
-    const int stage = item % Config::kHeldStages;
+    return landed;
+  }
+
+  TE_DEVICE MappedRows held_rows(const Tensor& tensor, const Work& work, int group) const {
+    return {tensor, work.rows, kTransposed ? work.kv_head : work.head, work.row + group * kGroupRows};
+  }
+
+  TE_DEVICE void prefetch_held(const Work& work) const {
+    const OperandPair held = operand_pair<kTransposed>(params_);
     TE_NO_UNROLL
     for (int group = 0; group < Config::kGroups; ++group) {
-      Barrier& landed = shared_.held_ring[group].acquire(item);
-      if (!elect_one_lane()) continue;
-      const int row = work.row + group * kGroupRows;
-      landed.arrive_expecting(Shared::HeldFirst::kBytes +
-                              Config::kFirstGradient * Shared::HeldSecond::kBytes);
-      first.copy_to(shared_.held_first[stage][group], row, landed);
-      if constexpr (Config::kFirstGradient) {
-        second.copy_to(shared_.held_second[stage][group], row, landed);
+      held_rows(held.first, work, group).template prefetch<Config::kHeadQk>(maps_.held_first);
+      if constexpr (Shared::kHoldsSecond) {
+        held_rows(held.second, work, group).template prefetch<Config::kHeadV>(maps_.held_second);
       }
     }
   }
 
-  TE_DEVICE MappedRows streamed(const CUtensorMap& map, const Tensor& tensor, const Work& work,
-                                int head) const {
-    return {map, tensor, work.columns, kTransposed ? head : work.kv_head};
+  TE_DEVICE void load_held(const Work& work, int stage, int group, Barrier& landed) {
+    constexpr bool kHoldsStatistics = Config::kPass == Pass::kDq;
+    const OperandPair held = operand_pair<kTransposed>(params_);
+    const int row = work.row + group * kGroupRows;
+    landed.arrive_expecting(Shared::HeldFirst::kBytes +
+                            Shared::kHoldsSecond * Shared::HeldSecond::kBytes +
+                            kHoldsStatistics * statistics_bytes(kGroupRows));
+    held_rows(held.first, work, group).copy_to(shared_.held_first[stage][group], maps_.held_first, landed);
+    if constexpr (Shared::kHoldsSecond) {
+      held_rows(held.second, work, group).copy_to(shared_.held_second[stage][group], maps_.held_second, landed);
+    }
+    if constexpr (kHoldsStatistics) {
+      load_statistics(shared_.statistics[stage], group * kGroupRows, kGroupRows,
+                      scratch_index(params_, work, work.head, row), landed);
+    }
+    if constexpr (Config::kStoresByTma) {
+      const OperandPair results = result_pair(params_, Config::kPass);
+      MappedRows* rows = shared_.result_rows[stage][group];
+      rows[0] = {results.first, work.rows, work.part, row};
+      if (Config::kSecondGradient) rows[1] = {results.second, work.rows, work.part, row};
+    }
   }
 
-  TE_DEVICE void load_first(const Work& work) {
-    stream(work, shared_.first_ring, [&](int head, int column, int stage, Barrier& landed) {
-      constexpr int kBytes = Config::kColumns * sizeof(float);
-      const QueryScratch& scratch = params_.queries;
-      const bool has_base = Config::kFeatured && scratch.base;
-      landed.arrive_expecting(Shared::First::kBytes + (kTransposed ? (2 + has_base) * kBytes : 0));
-      streamed(maps_.first, operand_pair<!kTransposed>(params_).first, work, head)
-          .copy_to(shared_.first[stage], column, landed);
-      if constexpr (kTransposed) {
-        const int64_t index = scratch_index(params_, work, head, column);
-        auto& statistics = shared_.statistics[stage];
-        copy_bytes(statistics.shifts, scratch.shift + index, kBytes, landed);
-        copy_bytes(statistics.deltas, scratch.delta + index, kBytes, landed);
-        if (has_base) copy_bytes(statistics.bases, scratch.base + index, kBytes, landed);
-      }
-    });
+  TE_DEVICE int statistics_bytes(int queries) const {
+    return (2 + Config::has(kBias, params_.features)) * queries * sizeof(float);
   }
 
-  TE_DEVICE void load_second(const Work& work) {
-    stream(work, shared_.second_ring, [&](int head, int column, int stage, Barrier& landed) {
-      landed.arrive_expecting(Shared::Second::kBytes);
-      streamed(maps_.second, operand_pair<!kTransposed>(params_).second, work, head)
-          .copy_to(shared_.second[stage], column, landed);
-    });
+  TE_DEVICE void load_statistics(SharedStatistics<Config>& target, int first, int queries,
+                                 int64_t index, Barrier& landed) const {
+    const QueryScratch& scratch = params_.queries;
+    const int bytes = queries * sizeof(float);
+    copy_bytes(target.shifts + first, scratch.shift + index, bytes, landed);
+    copy_bytes(target.deltas + first, scratch.delta + index, bytes, landed);
+    if (Config::has(kBias, params_.features)) {
+      copy_bytes(target.bases + first, scratch.base + index, bytes, landed);
+    }
   }
 
-  TE_DEVICE void load_bias(const Work& work) {
+  TE_DEVICE MappedRows streamed_rows(const Tensor& tensor, const Tile& tile) const {
+    return {tensor, tile.work.columns, kTransposed ? tile.head : tile.work.kv_head, tile.column};
+  }
+
+  // Addresses are worked out before the wait, which leaves the least between it and the copy.
+  TE_DEVICE void load_first(const Tile& tile) {
+    const OperandPair streamed = operand_pair<!kTransposed>(params_);
+    const MappedRows first = streamed_rows(streamed.first, tile);
+    const MappedRows second = streamed_rows(streamed.second, tile);
+    const int64_t index = scratch_index(params_, tile.work, tile.head, tile.column);
+    const int stage = tile.number % Config::kFirstStages;
+    Barrier& landed = shared_.first_ring.acquire(tile.number);
+    if (!elect_one_lane()) return;
+    landed.arrive_expecting(Shared::First::kBytes + Config::kStreamsPairs * Shared::Second::kBytes +
+                            kTransposed * statistics_bytes(Config::kColumns));
+    first.copy_to(shared_.first[stage], maps_.first, landed);
+    if constexpr (Config::kStreamsPairs) second.copy_to(shared_.second[stage], maps_.second, landed);
+    if constexpr (kTransposed) {
+      load_statistics(shared_.statistics[stage], 0, Config::kColumns, index, landed);
+    }
+  }
+
+  TE_DEVICE void load_second(const Tile& tile) {
+    const MappedRows rows = streamed_rows(operand_pair<!kTransposed>(params_).second, tile);
+    Barrier& landed = shared_.second_ring.acquire(tile.number);
+    if (!elect_one_lane()) return;
+    landed.arrive_expecting(Shared::Second::kBytes);
+    rows.copy_to(shared_.second[tile.number % Config::kSecondStages], maps_.second, landed);
+  }
+
+  TE_DEVICE void load_bias(const Tile& tile) {
     if (!params_.stages_bias) return;
-    stream(work, shared_.bias_ring, [&](int head, int column, int stage, Barrier& landed) {
-      const int* size = params_.inputs.bias.size;
-      landed.arrive_expecting(Shared::Bias::kBytes);
-      copy_bias(shared_.bias[stage], maps_.bias, smaller(work.batch, size[0] - 1),
-                smaller(head, size[1] - 1), kTransposed ? column : work.row,
-                kTransposed ? work.row : column, landed);
-    });
+    Barrier& landed = shared_.bias_ring.acquire(tile.number);
+    if (!elect_one_lane()) return;
+    const int* size = params_.inputs.bias.size;
+    const int row = tile.work.row;
+    landed.arrive_expecting(Shared::Bias::kBytes);
+    copy_bias(shared_.bias[tile.number % Config::kBiasStages], maps_.bias,
+              smaller(tile.work.batch, size[0] - 1), smaller(tile.head, size[1] - 1),
+              kTransposed ? tile.column : row, kTransposed ? row : tile.column, landed);
+  }
+
+  TE_DEVICE void add_dq(const Tile& tile) {
+    const int64_t index = scratch_index(params_, tile.work, tile.head, tile.column);
+    TE_NO_UNROLL
+    for (int group = 0; group < Config::kGroups; ++group) {
+      float* sums = dq_sums_at(params_, index + Shared::dq_query_slab(group) * kGroupRows,
+                               Shared::dq_head_slab(group) * kSlabColumns);
+      shared_.dq_ring[group].wait(tile.number);
+      if (elect_one_lane()) {
+        fence_async_proxy();
+        TE_UNROLL
+        for (int warp = 0; warp < kGroupWarps; ++warp) {
+          const auto& strip = shared_.dq[group * kGroupWarps + warp];
+          start_adding_to_global(sums + warp * 16 * Config::kHeadQk, strip, sizeof(strip));
+        }
+        await_departures();
+      }
+      shared_.dq_ring[group].release(tile.number);
+    }
   }
 
   const Params& params_;
   const TensorMaps& maps_;
   Shared& shared_;
-  uint32_t tile_ = 0;
 };
 
 }  // namespace te_attn::flash::sm90

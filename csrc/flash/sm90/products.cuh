@@ -38,6 +38,15 @@ TE_DEVICE void pin(Operand<kColumns>& operand) {
   for (int i = 0; i < kColumns / 4; ++i) asm volatile("" : "+r"(operand.step[i / 4][i % 4])::"memory");
 }
 
+// ptxas would give a plain copy the registers of its source, and then find them written while a
+// product reads them. It cannot know that blockIdx.y is 0.
+template <int kColumns>
+TE_DEVICE Operand<kColumns> distinct_copy(Operand<kColumns> operand) {
+  TE_UNROLL
+  for (int i = 0; i < kColumns / 4; ++i) operand.step[i / 4][i % 4] += blockIdx.y;
+  return operand;
+}
+
 TE_DEVICE void begin_product() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 TE_DEVICE void end_product() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
@@ -77,18 +86,16 @@ TE_DEVICE void multiply(Fragment<Right::kColumns>& sums, Operand<Right::kRows>& 
   end_product();
 }
 
-// sums (+)= left^T * right, for one slab of each.
+// sums (+)= left^T * right, for one slab of each, as part of a product that the caller begins and ends.
 template <typename Element, typename Slab>
-TE_DEVICE void multiply_transpose_by(Fragment<kSlabColumns>& sums, const Slab& left,
-                                     const Slab& right, bool adds) {
+TE_DEVICE void add_transpose_times(Fragment<kSlabColumns>& sums, const Slab& left,
+                                   const Slab& right, bool adds) {
   const Descriptor<Slab> left_at(left), right_at(right);
-  begin_product();
   TE_UNROLL
   for (int summed = 0; summed < Slab::kRows; summed += 16) {
     wgmma<Element, true>(sums.value, left_at.at(summed, 0), right_at.at(summed, 0),
                          adds || summed > 0);
   }
-  end_product();
 }
 
 }  // namespace te_attn::flash::sm90

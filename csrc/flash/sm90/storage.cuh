@@ -1,6 +1,7 @@
 // The shared memory of every pass. What a pass does not use has length 0.
 #pragma once
 
+#include "flash/sm90/tma.cuh"
 #include "flash/sm90/work_queue.cuh"
 #include "flash/tile/score_gradient.cuh"
 #include "flash/tile/shared_tile.cuh"
@@ -12,6 +13,8 @@ struct Storage {
   static constexpr int kGroups = Config::kGroups, kColumns = Config::kColumns;
   static constexpr bool kTransposed = Config::kTransposed;
 
+  static constexpr bool kHoldsSecond = Config::kFirstGradient;
+
   using HeldFirst = SharedTile<kGroupRows, Config::kHeadQk>;
   using HeldSecond = SharedTile<kGroupRows, Config::kHeadV>;
   using First = SharedTile<kColumns, Config::kHeadQk>;
@@ -22,20 +25,27 @@ struct Storage {
   using Grads = SharedTile<kGroupRows, round_up(kColumns, kSlabColumns)>;
 
   HeldFirst held_first[Config::kHeldStages][kGroups];
-  HeldSecond held_second[Config::kFirstGradient ? Config::kHeldStages : 0][kGroups];
+  HeldSecond held_second[kHoldsSecond ? Config::kHeldStages : 0][kGroups];
   First first[Config::kFirstStages];
   Second second[Config::kSecondStages];
   Bias bias[Config::kBiasStages];
   Grads grads[Config::kSumsDq ? 2 : 0][kGroups];
   float4 dq[Config::kSumsDq ? Config::kConsumerWarps : 0][kSlabColumns / 8][32];
-  ColumnStatistics<Config> statistics[kTransposed ? Config::kFirstStages : 0];
+  SharedStatistics<Config> statistics[kTransposed                     ? Config::kFirstStages
+                                      : Config::kPass == Pass::kDq ? Config::kHeldStages
+                                                                   : 0];
+  MappedRows result_rows[Config::kHeldStages][kGroups][2];  // where each held buffer's result goes
 
   WorkQueue<Config> works;
   Ring<Config::kHeldStages> held_ring[kGroups];
-  Ring<Config::kFirstStages> first_ring;  // of the statistics too
+  Ring<Config::kFirstStages> first_ring;
   Ring<Config::kSecondStages> second_ring;
   Ring<larger(Config::kBiasStages, 1)> bias_ring;
-  Barrier grads_stored[kGroups][2];
+  Ring<1> dq_ring[kGroups];
+
+  // A tile of dq is two blocks of 64 x 64, side by side or one above the other. Each group makes one.
+  TE_DEVICE static int dq_query_slab(int group) { return kColumns == kSlabColumns ? 0 : group; }
+  TE_DEVICE static int dq_head_slab(int group) { return kColumns == kSlabColumns ? group : 0; }
 
   TE_DEVICE void init_barriers() {
     static_assert(sizeof(Storage) <= 227 * 1024, "more shared memory than Hopper has");
@@ -43,7 +53,7 @@ struct Storage {
     for (int group = 0; group < kGroups; ++group) {
       // For dq, each group reads the other's keys as well.
       held_ring[group].init(Config::kSumsDq ? Config::kConsumerWarps : kGroupWarps);
-      for (Barrier& barrier : grads_stored[group]) barrier.init(kGroupWarps);
+      if (Config::kSumsDq) dq_ring[group].init(1, kGroupWarps);
     }
     first_ring.init(Config::kConsumerWarps);
     second_ring.init(Config::kConsumerWarps);

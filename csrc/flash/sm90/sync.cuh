@@ -14,7 +14,7 @@ TE_DEVICE bool elect_one_lane() {
   return elected;
 }
 
-// Makes this thread's writes to shared memory visible to wgmma and TMA.
+// Makes the writes to shared memory that this thread has made or seen visible to wgmma and TMA.
 TE_DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 template <int kRegisters>
@@ -75,16 +75,16 @@ class Barrier {
   uint64_t state_;
 };
 
-// Hands kStages buffers back and forth between one writer and its readers. Each side counts the
+// Hands kStages buffers back and forth between their writers and their readers. Each side counts the
 // items that it has dealt with; item n lives in buffer stage_of(n).
 template <int kStages>
 class Ring {
  public:
   TE_DEVICE static uint32_t stage_of(uint32_t item) { return item % kStages; }
 
-  TE_DEVICE void init(int reading_warps) {
+  TE_DEVICE void init(int reading_warps, int writing_warps = 1) {
     for (int stage = 0; stage < kStages; ++stage) {
-      full_[stage].init(1);
+      full_[stage].init(writing_warps);
       empty_[stage].init(reading_warps);
     }
   }
@@ -94,6 +94,7 @@ class Ring {
     empty_[stage_of(item)].wait(lap_of(item) ^ 1);
     return full_[stage_of(item)];
   }
+  TE_DEVICE void publish(uint32_t item) { full_[stage_of(item)].arrive_warp(); }
   TE_DEVICE void wait(uint32_t item) const { full_[stage_of(item)].wait(lap_of(item)); }
   TE_DEVICE void release(uint32_t item) { empty_[stage_of(item)].arrive_warp(); }
   TE_DEVICE void wait_until_released(uint32_t item) const {
@@ -115,17 +116,22 @@ class Turns {
     if (group == kGroups - 1) pass();
   }
   TE_DEVICE void wait() const {
-    asm volatile("bar.sync %0, %1;" ::"r"(kFirstBarrier + group_), "n"(2 * kGroupThreads));
+    asm volatile("bar.sync %0, %1;" ::"r"(kFirstBarrier + group_), "n"(2 * kGroupThreads) : "memory");
   }
   TE_DEVICE void pass() const {
     const int next = group_ == kGroups - 1 ? 0 : group_ + 1;
-    asm volatile("bar.arrive %0, %1;" ::"r"(kFirstBarrier + next), "n"(2 * kGroupThreads));
+    asm volatile("bar.arrive %0, %1;" ::"r"(kFirstBarrier + next), "n"(2 * kGroupThreads) : "memory");
   }
 
  private:
   static constexpr int kFirstBarrier = 8;
   int group_;
 };
+
+template <int kGroups>
+TE_DEVICE void sync_consumers() {
+  asm volatile("bar.sync 7, %0;" ::"n"(kGroups * kGroupThreads) : "memory");
+}
 
 TE_DEVICE void sync_group(int group) {
   asm volatile("bar.sync %0, %1;" ::"r"(1 + group), "n"(kGroupThreads) : "memory");

@@ -23,11 +23,12 @@ constexpr int kOffsetElements = 8;
 struct TensorMaps {
   CUtensorMap held_first, held_second;  // Q and dO, or K and V; a forward holds only Q
   CUtensorMap first, second;            // the pair that is streamed
+  CUtensorMap first_result, second_result;  // the output, or the gradients of what is held
   CUtensorMap bias;
 };
 
-// Whether a tensor's offsets fit the coordinates above.
-bool can_map(const Tensor& tensor);
+// Whether every tensor's offsets fit the coordinates above.
+bool can_map(const Params& params);
 
 // Whether TMA can read this bias.
 bool can_map_bias(const Params& params);

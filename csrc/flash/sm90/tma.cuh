@@ -8,42 +8,55 @@
 
 namespace te_attn::flash::sm90 {
 
-// One head of one sequence. Rows past its end, and columns past the head size, arrive as zeros.
+// Some rows of one head of one sequence. Rows past its end, and columns past the head size, arrive
+// as zeros and are never written.
 class MappedRows {
  public:
-  TE_DEVICE MappedRows(const CUtensorMap& map, const Tensor& tensor, const Side& side, int head)
-      : map_(&map),
-        first_row_(kMappedRows - side.real.end),
+  MappedRows() = default;
+  TE_DEVICE MappedRows(const Tensor& tensor, const Side& side, int head, int row)
+      : row_(kMappedRows - side.real.end + row),
         shift_(side.start + side.real.end),
         offset_(static_cast<uint64_t>(side.entry * tensor.stride[0] + head * tensor.stride[2]) /
                 kOffsetElements) {}
 
   // The caller has told the barrier to expect Tile::kBytes.
   template <typename Tile>
-  TE_DEVICE void copy_to(Tile& tile, int row, Barrier& landed) const {
+  TE_DEVICE void copy_to(Tile& tile, const CUtensorMap& map, Barrier& landed) const {
     TE_UNROLL
     for (int slab = 0; slab < Tile::kSlabs; ++slab) {
       asm volatile(
           "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
           " [%0], [%1, {%2, %3, %4, %5, %6}], [%7];" ::"r"(tile.address() + slab * Tile::kSlabBytes),
-          "l"(map_), "r"(slab * kSlabColumns), "r"(first_row_ + row), "r"(shift_), "r"(offset_),
+          "l"(&map), "r"(slab * kSlabColumns), "r"(row_), "r"(shift_), "r"(offset_),
           "r"(kMappedRows), "r"(landed.address())
           : "memory");
     }
   }
 
+  template <typename Tile>
+  TE_DEVICE void start_storing(const Tile& tile, const CUtensorMap& map) const {
+    TE_UNROLL
+    for (int slab = 0; slab < Tile::kSlabs; ++slab) {
+      asm volatile(
+          "cp.async.bulk.tensor.5d.global.shared::cta.bulk_group"
+          " [%1, {%2, %3, %4, %5, %6}], [%0];" ::"r"(tile.address() + slab * Tile::kSlabBytes),
+          "l"(&map), "r"(slab * kSlabColumns), "r"(row_), "r"(shift_), "r"(offset_),
+          "r"(kMappedRows)
+          : "memory");
+    }
+  }
+
   template <int kColumns>
-  TE_DEVICE void prefetch(int row) const {
+  TE_DEVICE void prefetch(const CUtensorMap& map) const {
     TE_UNROLL
     for (int column = 0; column < kColumns; column += kSlabColumns) {
-      asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];" ::"l"(map_),
-                   "r"(column), "r"(first_row_ + row), "r"(shift_), "r"(offset_), "r"(kMappedRows));
+      asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];" ::"l"(&map),
+                   "r"(column), "r"(row_), "r"(shift_), "r"(offset_), "r"(kMappedRows));
     }
   }
 
  private:
-  const CUtensorMap* map_;
-  int first_row_, shift_, offset_;
+  int row_, shift_, offset_;
 };
 
 template <typename Tile>
@@ -70,17 +83,14 @@ TE_DEVICE void copy_bytes(void* target, const void* source, int bytes, Barrier& 
 
 TE_DEVICE void start_adding_to_global(float* target, const void* source, int bytes) {
   asm volatile(
-      "cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;"
-      "cp.async.bulk.commit_group;" ::"l"(target),
+      "cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;" ::"l"(target),
       "r"(shared_address(source)), "r"(bytes)
       : "memory");
 }
 
-// Waits until this lane's additions have left shared memory.
-TE_DEVICE void await_additions_read() {
-  asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
+// Waits until this lane's stores and additions have left shared memory.
+TE_DEVICE void await_departures() {
+  asm volatile("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;" ::: "memory");
 }
-
-TE_DEVICE void await_additions() { asm volatile("cp.async.bulk.wait_group 0;" ::: "memory"); }
 
 }  // namespace te_attn::flash::sm90

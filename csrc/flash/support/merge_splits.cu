@@ -54,7 +54,7 @@ __global__ void __launch_bounds__(32 * kWarps) merge_kernel(const __grid_constan
     if (const int column = threadIdx.x; column < width) {
       const bool real = queries.is_real<true>(row);
       const float scale =
-          finish_row(params, queries, row, head, totals.max, totals.sum, real && column == 0);
+          finish_row(params, queries, row, head, totals.max, totals.sum, sink_of(params, head), real && column == 0);
       if (!real && column == 0) clear_statistics(params, queries, row, head);
       float sum = 0;
       for (int i = 0; i < kWarps; ++i) sum += warp_sums[i][column];

@@ -95,19 +95,23 @@ template <typename Element>
 __global__ void __launch_bounds__(kThreads) finish_dq_kernel(const __grid_constant__ Params params) {
   QueryTile tile;
   if (!find_tile(params, tile)) return;
-  const int strip = threadIdx.x / 32 * 16;
+  const int strip = threadIdx.x / 32 * 16, first_row = tile.row + strip + lane_row();
+  const auto scale_of = [&](int row) {
+    return tile.queries.is_real<true>(row) ? params.constants.gradient_scale : 0;
+  };
+  const float scales[2] = {scale_of(first_row), scale_of(first_row + 8)};
   for (int column = 0; column < params.problem.head_qk; column += 64) {
     const auto* sums = reinterpret_cast<const float4*>(dq_sums_at(params, tile.index + strip, column));
     Fragment<64> dq;
     TE_UNROLL
     for (int i = 0; i < 8; ++i) reinterpret_cast<float4*>(dq.value)[i] = sums[32 * i + lane_index()];
+    const Operand<64> result = to_result<Element>(dq, scales);
     TE_UNROLL
     for (int half = 0; half < 2; ++half) {
-      const int row = tile.row + strip + lane_row() + 8 * half;
-      store_row<Element>(dq, half,
-                         {tile.queries.row_of<Element>(params.gradients.dq, row, tile.head) + column,
-                          row < tile.queries.real.end ? params.problem.head_qk - column : 0,
-                          params.constants.gradient_scale, !tile.queries.is_real<true>(row)});
+      const int row = first_row + 8 * half;
+      store_row(result, half,
+                tile.queries.row_of<Element>(params.gradients.dq, row, tile.head) + column,
+                row < tile.queries.real.end ? params.problem.head_qk - column : 0);
     }
   }
 }

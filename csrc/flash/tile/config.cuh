@@ -14,21 +14,24 @@ struct Heads {
   static constexpr int kHeadQk = kQk, kHeadV = kV;
 };
 
-template <typename HeadSizes, typename Variant, Pass kWhich, int kTileRows, int kTileColumns>
-struct TileConfig : HeadSizes, Variant {
+template <typename HeadSizes, typename Features, Pass kWhich, int kTileRows, int kTileColumns>
+struct TileConfig : HeadSizes, Features {
   static constexpr Pass kPass = kWhich;
   static constexpr int kRows = kTileRows, kColumns = kTileColumns;
   static constexpr bool kTransposed = rows_are_keys(kPass);
-  static constexpr bool kCanStageBias = false;
+  static constexpr bool kHoles = Features::may_have(kMasks);
+  static constexpr bool kGeneral = Features::may_have(kOddities);
+  static constexpr bool kCanStageBias = false, kStoresByTma = false;
+  static constexpr int kTweak = 0;
 
   // A backward pass holds two operands and streams two: the first of each pair has q's head size
   // and the second v's. Each gradient has the shape of the held operand that it belongs to.
   static constexpr bool kFirstGradient = kPass == Pass::kDq || makes_dk(kPass);
   static constexpr bool kSecondGradient = makes_dv(kPass);
-  static constexpr bool kSumsDq = kPass == Pass::kDqDkDv;
+  static constexpr bool kSumsDq = sums_dq(kPass);
 
   static_assert(kColumns % 16 == 0, "a product consumes 16 columns at a time");
-  static_assert(!Variant::kFeatured || 128 % kColumns == 0, "tiles must not straddle mask words");
+  static_assert(!kHoles || 128 % kColumns == 0, "tiles must not straddle mask words");
   static_assert(!kTransposed || QueryScratch::kAlignment % kColumns == 0,
                 "a tile of queries must stay inside its sequence's scratch");
 };
@@ -37,9 +40,9 @@ template <typename Config, typename Storage, typename... Arguments>
 void add_to_catalogue(Family family, void (*function)(Arguments...)) {
   const bool half = std::is_same_v<typename Config::Element, __half>;
   catalogue().emplace_back(Kernel{reinterpret_cast<const void*>(function), family, Config::kPass,
-                                  Config::kFeatured, half ? DType::kFloat16 : DType::kBFloat16,
+                                  Config::kRequired, Config::kServed, half ? DType::kFloat16 : DType::kBFloat16,
                                   Config::kHeadQk, Config::kHeadV, Config::kRows, Config::kColumns,
-                                  Config::kThreads, sizeof(Storage), Config::kCanStageBias});
+                                  Config::kThreads, sizeof(Storage), Config::kCanStageBias, Config::kStoresByTma});
 }
 
 #ifdef TE_ATTN_ELEMENT

@@ -8,10 +8,9 @@ namespace te_attn::flash {
 // Adds the sink to a finished row, writes the row's statistics if asked, and returns what its
 // output is to be multiplied by: 0 if it saw nothing.
 TE_DEVICE float finish_row(const Params& params, const Side& queries, int row, int head, float max,
-                           float sum, bool writes) {
+                           float sum, float sink, bool writes) {
   float top = max, weight = 1, total = sum;
   if (params.inputs.sink) {
-    const float sink = *params.inputs.sink.at<float>(head);
     if (!(sink <= max)) top = sink, weight = __expf(max - sink);
     if (top != -kInfinity) total = sum * weight + __expf(sink - top);
   }

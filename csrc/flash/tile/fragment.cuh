@@ -96,31 +96,44 @@ TE_DEVICE void quad_transpose(uint32_t (&words)[4]) {
   }
 }
 
-// Where one of a lane's two rows goes in global memory.
-template <typename Element>
-struct RowTarget {
-  Element* data;
-  int width;  // 0 if the row is not to be written
-  float scale;
-  bool zero;  // write zeros, whatever the registers hold
-};
-
-// Writes 16 bytes per lane straight from registers: no shared memory, so no barrier.
 template <typename Element, int kColumns>
-TE_DEVICE void store_row(const Fragment<kColumns>& fragment, int half,
-                         const RowTarget<Element>& target) {
+TE_DEVICE Fragment<kColumns> to_fragment(const Operand<kColumns>& operand) {
+  Fragment<kColumns> fragment;
+  TE_UNROLL
+  for (int i = 0; i < kColumns / 4; ++i) {
+    const float2 pair = unpack_pair<Element>(operand.step[i / 4][i % 4]);
+    fragment.value[2 * i] = pair.x, fragment.value[2 * i + 1] = pair.y;
+  }
+  return fragment;
+}
+
+// Scales a lane's two rows and rounds them. A scale of 0 gives zeros, whatever the registers hold.
+template <typename Element, int kColumns>
+TE_DEVICE Operand<kColumns> to_result(Fragment<kColumns> fragment, const float (&scale)[2]) {
+  fragment.for_each([&](float& value, int half, int) { value *= scale[half]; });
+  Operand<kColumns> result = to_operand<Element>(fragment);
+  if (__any_sync(kAllLanes, scale[0] == 0 || scale[1] == 0)) {
+    TE_UNROLL
+    for (int i = 0; i < kColumns / 4; ++i) {
+      if (scale[i % 2] == 0) result.step[i / 4][i % 4] = 0;
+    }
+  }
+  return result;
+}
+
+// Writes the first `width` columns of one of a lane's rows, 16 bytes at a time, straight from
+// registers: no shared memory, so no barrier.
+template <typename Element, int kColumns>
+TE_DEVICE void store_row(const Operand<kColumns>& result, int half, Element* row, int width) {
+  uint4* chunks = reinterpret_cast<uint4*>(row) + threadIdx.x % 4;
+  width -= 4 * lane_column();
   TE_UNROLL
   for (int first = 0; first < kColumns; first += 32) {
     uint32_t words[4];
     TE_UNROLL
-    for (int i = 0; i < 4; ++i) {
-      words[i] = pack_pair<Element>(fragment.at(half, first + 8 * i) * target.scale,
-                                    fragment.at(half, first + 8 * i + 1) * target.scale);
-    }
+    for (int i = 0; i < 4; ++i) words[i] = result.step[first / 16 + i / 2][i % 2 * 2 + half];
     quad_transpose(words);
-    const int column = first + 4 * lane_column();
-    const uint4 chunk = target.zero ? uint4{} : uint4{words[0], words[1], words[2], words[3]};
-    if (column < target.width) *reinterpret_cast<uint4*>(target.data + column) = chunk;
+    if (first < width) chunks[first / 8] = {words[0], words[1], words[2], words[3]};
   }
 }
 

@@ -6,34 +6,36 @@
 
 namespace te_attn::flash {
 
-template <bool kTransposed, int kColumns>
+template <typename Config, int kColumns>
 class KeepBits {
  public:
-  KeepBits() = default;
-
-  TE_DEVICE explicit KeepBits(const ScoreTile& tile) {
+  TE_DEVICE void draw(const ScoreTile& tile) {
     const Params& params = tile.params;
     const Work& work = tile.work;
     const DropoutPattern pattern{
-        *params.inputs.seed.at<uint64_t>(0), params.constants.keep_threshold,
+        work.seed, params.constants.keep_threshold,
         static_cast<uint32_t>(work.batch + params.problem.batch_offset),
         static_cast<uint32_t>(tile.rows.head[0] + params.problem.head_offset)};
-    const uint32_t row = work.rows.position + tile.rows.index[0];
-    const uint32_t column = work.columns.position + tile.column + lane_column();
-    if ((work.rows.position | work.columns.position) % 16 == 0) {
+    uint32_t row = tile.rows.index[0], column = tile.column + lane_column();
+    if constexpr (Config::kGeneral) row += work.rows.position, column += work.columns.position;
+    if (!Config::kGeneral || (work.rows.position | work.columns.position) % 16 == 0) {
       draw_by_cell(pattern, row, column);
     } else {
       draw_by_score(pattern, row, column);
     }
   }
 
+  TE_DEVICE bool keeps(int half, int offset) const {
+    return words_[offset / 32] & 1u << bit_of(half, offset);
+  }
   TE_DEVICE void drop(Fragment<kColumns>& fragment) const {
     fragment.for_each([&](float& value, int half, int offset) {
-      if (!(words_[offset / 32] & 1u << bit_of(half, offset))) value = 0;
+      if (!keeps(half, offset)) value = 0;
     });
   }
 
  private:
+  static constexpr bool kTransposed = Config::kTransposed;
   static constexpr int kWords = ceil_div(kColumns, 32);
   // How far apart a cell's rows and columns are in DropoutPattern::cell_bits.
   static constexpr int kRowStep = kTransposed ? 8 : 1, kColumnStep = kTransposed ? 1 : 8;

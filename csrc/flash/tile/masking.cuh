@@ -15,45 +15,70 @@ TE_DEVICE uint32_t mask_word(const PackedMask& mask, int batch, int head, int ro
 }
 
 template <typename Config, int kColumns>
-TE_DEVICE void hide_scores(const ScoreTile& tile, Fragment<kColumns>& scores) {
-  constexpr int kWords = ceil_div(kColumns, 32);
-  const Work& work = tile.work;
-  const int shift = kColumns < 32 ? tile.column % 32 : 0;
-
-  uint32_t visible[2][kWords];
-  const auto narrow = [&](auto bits_at) {
+class VisibleBits {
+ public:
+  TE_DEVICE void find(const ScoreTile& tile) {
+    const Work& work = tile.work;
     TE_UNROLL
-    for (int i = 0; i < 2 * kWords; ++i) {
-      visible[i % 2][i / 2] &= bits_at(i % 2, tile.column + i / 2 * 32) >> (shift + lane_column());
+    for (int half = 0; half < 2; ++half) {
+      Range seen = work.band.seen_by(tile.rows.index[half]);
+      if (Config::kSumsDq && !work.rows.is_real<Config::kHoles>(tile.rows.index[half])) {
+        seen = {0, 0};
+      }
+      TE_UNROLL
+      for (int word = 0; word < kWords; ++word) {
+        const int first = tile.column + 32 * word + lane_column();
+        words_[half][word] = low_bits(seen.end - first) & ~low_bits(seen.begin - first);
+      }
     }
-  };
-
-  TE_UNROLL
-  for (int half = 0; half < 2; ++half) {
-    Range seen = work.band.seen_by(tile.rows.index[half]);
-    if (Config::kSumsDq && !work.rows.is_real<Config::kFeatured>(tile.rows.index[half])) {
-      seen = {0, 0};
-    }
-    TE_UNROLL
-    for (int word = 0; word < kWords; ++word) {
-      const int first = tile.column + 32 * word + lane_column();
-      visible[half][word] = low_bits(seen.end - first) & ~low_bits(seen.begin - first);
-    }
-  }
-  if constexpr (Config::kFeatured) {
+    if (!Config::has(kMasks, tile.params.features)) return;
     if (tile.column < work.columns.solid_from) {
-      narrow([&](int, int column) { return work.columns.real_bits[column >> 5]; });
+      narrow(tile, [&](int, int column) { return work.columns.real_bits[column >> 5]; });
     }
     if (tile.params.mask) {
-      narrow([&](int half, int column) {
+      narrow(tile, [&](int half, int column) {
         return mask_word<Config::kTransposed>(tile.params.mask, work.batch, tile.rows.head[half],
                                               tile.rows.index[half], column);
       });
     }
   }
-  scores.for_each([&](float& score, int half, int offset) {
-    if (!(visible[half][offset / 32] & 1u << offset % 32)) score = -kInfinity;
-  });
+
+  TE_DEVICE void hide_others(Fragment<kColumns>& scores) const {
+    scores.for_each([&](float& score, int half, int offset) {
+      if (!(words_[half][offset / 32] & 1u << offset % 32)) score = -kInfinity;
+    });
+  }
+
+ private:
+  static constexpr int kWords = ceil_div(kColumns, 32);
+
+  template <typename BitsAt>
+  TE_DEVICE void narrow(const ScoreTile& tile, BitsAt bits_at) {
+    const int shift = lane_column() + (kColumns < 32 ? tile.column % 32 : 0);
+    TE_UNROLL
+    for (int i = 0; i < 2 * kWords; ++i) {
+      words_[i % 2][i / 2] &= bits_at(i % 2, tile.column + i / 2 * 32) >> shift;
+    }
+  }
+
+  uint32_t words_[2][kWords];
+};
+
+// Calls body(hide), where hide(scores) applies the tile's mask if it needs one. With kTwice the
+// body is compiled for either case, so that no branch stands between its steps.
+template <typename Config, int kColumns, bool kTwice, typename Body>
+TE_DEVICE void with_mask(const ScoreTile& tile, Body body) {
+  VisibleBits<Config, kColumns> visible;
+  if constexpr (!kTwice) {
+    body([&](Fragment<kColumns>& scores) {
+      if (tile.needs_mask) visible.find(tile), visible.hide_others(scores);
+    });
+  } else if (tile.needs_mask) {
+    visible.find(tile);
+    body([&](Fragment<kColumns>& scores) { visible.hide_others(scores); });
+  } else {
+    body([](Fragment<kColumns>&) {});
+  }
 }
 
 }  // namespace te_attn::flash

@@ -1,4 +1,4 @@
-// Softcap, a bias tensor and ALiBi: each a pass over the fragment behind a run-time test.
+// Softcap, a bias tensor and ALiBi: each a pass over the fragment.
 #pragma once
 
 #include "flash/tile/score_tile.cuh"
@@ -33,7 +33,7 @@ struct GlobalBias {
     scores.for_each([&](float& score, int half, int offset) {
       const uint32_t column = smaller(first + offset, last);
       const float value = static_cast<float>(rows[half][uint64_t{column} * stride]);
-      score = fmaf(value, constants.bias_scale, score * constants.product_unit);
+      score = fmaf(score, constants.product_weight, value);
     });
   }
 };
@@ -52,8 +52,8 @@ TE_DEVICE void add_shared_bias(const ScoreConstants& constants, const BiasTile& 
     for (int i = 0; i < 4; ++i) {
       const float2 pair = unpack_pair<typename Config::Element>(words[i]);
       float* score = &scores.value[column / 2 + 2 * i];
-      score[0] = fmaf(pair.x, constants.bias_scale, score[0] * constants.product_unit);
-      score[1] = fmaf(pair.y, constants.bias_scale, score[1] * constants.product_unit);
+      score[0] = fmaf(score[0], constants.product_weight, pair.x);
+      score[1] = fmaf(score[1], constants.product_weight, pair.y);
     }
   }
 }
@@ -63,8 +63,7 @@ TE_DEVICE void add_alibi(const ScoreTile& tile, Fragment<kColumns>& scores) {
   float penalty[2], first_distance[2];
   TE_UNROLL
   for (int half = 0; half < 2; ++half) {
-    const float slope = *tile.params.inputs.slopes.at<float>(tile.work.batch, tile.rows.head[half]);
-    penalty[half] = -__fdividef(slope, tile.params.constants.unit);
+    penalty[half] = -__fdividef(tile.rows.slope[half], tile.params.constants.unit);
     first_distance[half] = tile.column + lane_column() - tile.rows.index[half] - tile.work.diagonal;
   }
   scores.for_each([&](float& score, int half, int offset) {
@@ -73,23 +72,22 @@ TE_DEVICE void add_alibi(const ScoreTile& tile, Fragment<kColumns>& scores) {
 }
 
 // Leaves tanh(scale * product / softcap), or the product with no softcap.
-template <int kColumns>
-TE_DEVICE void cap_products(const ScoreConstants& constants, Fragment<kColumns>& products) {
-  if (constants.cap_input == 0) return;
-  products.for_each([&](float& x, int, int) { x = fast_tanh(x * constants.cap_input); });
+template <typename Config, int kColumns>
+TE_DEVICE void cap_products(const Params& params, Fragment<kColumns>& products) {
+  if (!Config::has(kSoftcap, params.features)) return;
+  products.for_each([&](float& x, int, int) { x = fast_tanh(x * params.constants.cap_input); });
 }
 
 // Turns capped products into scores, in units of constants.unit.
-template <int kColumns, typename BiasSource>
+template <typename Config, int kColumns, typename BiasSource>
 TE_DEVICE void add_biases(const ScoreTile& tile, const BiasSource& bias,
                           Fragment<kColumns>& scores) {
   const Params& params = tile.params;
-  if (params.inputs.bias) {
-    bias.add_to(tile, scores);
-  } else if (params.constants.rescales) {
-    scores.for_each([&](float& score, int, int) { score *= params.constants.product_unit; });
+  if (Config::has(kBias, params.features)) bias.add_to(tile, scores);
+  if (Config::kGeneral && params.constants.factor != 1) {
+    scores.for_each([&](float& score, int, int) { score *= params.constants.factor; });
   }
-  if (params.inputs.slopes) add_alibi(tile, scores);
+  if (Config::has(kAlibi, params.features)) add_alibi(tile, scores);
 }
 
 }  // namespace te_attn::flash

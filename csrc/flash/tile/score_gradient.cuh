@@ -3,6 +3,7 @@
 
 #include "flash/tile/keep_bits.cuh"
 #include "flash/tile/masking.cuh"
+#include "flash/tile/operand_pair.cuh"
 #include "flash/tile/score_changes.cuh"
 
 namespace te_attn::flash {
@@ -11,34 +12,20 @@ TE_DEVICE int64_t scratch_index(const Params& params, const Work& work, int head
   return head * params.queries.rows + work.scratch_row + query;
 }
 
-// The QueryScratch of a lane's two rows, when rows are queries.
-struct RowStatistics {
-  float shifts[2], deltas[2], bases[2];
-
-  TE_DEVICE void load(const Params& params, const Work& work, const LaneRows& rows) {
-    TE_UNROLL
-    for (int half = 0; half < 2; ++half) {
-      const int64_t index = scratch_index(params, work, rows.head[half], rows.index[half]);
-      const bool exists = rows.index[half] < work.rows.real.end;
-      shifts[half] = exists ? params.queries.shift[index] : kInfinity;
-      deltas[half] = exists ? params.queries.delta[index] : 0;
-      bases[half] = exists && params.queries.base ? params.queries.base[index] : 0;
-    }
-  }
-  TE_DEVICE float shift(int half, int) const { return shifts[half]; }
-  TE_DEVICE float delta(int half, int) const { return deltas[half]; }
-  TE_DEVICE float base(int half, int) const { return bases[half]; }
-};
-
-// The QueryScratch of a tile in shared memory, when columns are queries.
+// The QueryScratch of a tile's queries, in shared memory.
 template <typename Config>
-struct alignas(16) ColumnStatistics {
-  float shifts[Config::kColumns], deltas[Config::kColumns];
-  float bases[Config::kFeatured ? Config::kColumns : 4];
+struct alignas(16) SharedStatistics {
+  static constexpr int kQueries = Config::kTransposed ? Config::kColumns : Config::kRows;
 
+  float shifts[kQueries], deltas[kQueries];
+  float bases[Config::may_have(kBias) ? kQueries : 4];
+
+  // These serve when columns are queries.
   TE_DEVICE float shift(int, int offset) const { return read(shifts, offset); }
   TE_DEVICE float delta(int, int offset) const { return read(deltas, offset); }
   TE_DEVICE float base(int, int offset) const { return read(bases, offset); }
+
+  TE_DEVICE void fetch_deltas() const {}
 
   TE_DEVICE static float read(const float* values, int offset) {
     const float2 pair = *reinterpret_cast<const float2*>(values + lane_column() + offset / 2 * 2);
@@ -46,14 +33,34 @@ struct alignas(16) ColumnStatistics {
   }
 };
 
-// Turns scores into probabilities.
-template <typename Config, int kColumns, typename Statistics>
-TE_DEVICE void exponentiate(const ScoreTile& tile, const Statistics& statistics,
-                            Fragment<kColumns>& scores) {
-  if (Config::kFeatured && tile.params.inputs.bias) {
+// The QueryScratch of a lane's two rows, when rows are queries.
+struct RowStatistics {
+  float shifts[2], deltas[2], bases[2];
+
+  template <typename Config>
+  TE_DEVICE void load(const SharedStatistics<Config>& shared, int row_in_tile) {
+    TE_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      shifts[half] = shared.shifts[row_in_tile + 8 * half];
+      deltas[half] = shared.deltas[row_in_tile + 8 * half];
+      if (Config::may_have(kBias)) bases[half] = shared.bases[row_in_tile + 8 * half];
+    }
+  }
+  TE_DEVICE void fetch_deltas() const {}
+  TE_DEVICE float shift(int half, int) const { return shifts[half]; }
+  TE_DEVICE float delta(int half, int) const { return deltas[half]; }
+  TE_DEVICE float base(int half, int) const { return bases[half]; }
+};
+
+// Turns capped products into probabilities.
+template <typename Config, int kColumns, typename Statistics, typename BiasSource, typename Hide>
+TE_DEVICE void recompute_probs(const ScoreTile& tile, const Statistics& statistics,
+                               const BiasSource& bias, Hide hide, Fragment<kColumns>& scores) {
+  add_biases<Config>(tile, bias, scores);
+  if (Config::has(kBias, tile.params.features)) {
     scores.for_each([&](float& x, int half, int offset) { x -= statistics.base(half, offset); });
   }
-  if (tile.needs_mask) hide_scores<Config>(tile, scores);
+  hide(scores);
   scores.for_each([&](float& x, int half, int offset) {
     x = fast_exp2(fmaf(x, tile.params.constants.log2_unit, -statistics.shift(half, offset)));
   });
@@ -63,10 +70,13 @@ TE_DEVICE void exponentiate(const ScoreTile& tile, const Statistics& statistics,
 // of the products; for the bias pass, that of the scores. Neither is yet divided by the keep rate.
 // `await_grads` is called before `grads` is touched, so its product may still be running.
 template <typename Config, int kColumns, typename Statistics, typename BiasSource, typename Await>
-TE_DEVICE void differentiate_scores(const ScoreTile& tile, const Statistics& statistics,
+TE_DEVICE void differentiate_scores(const ScoreTile& tile, Statistics& statistics,
                                     const BiasSource& bias, Fragment<kColumns>& probs,
                                     Fragment<kColumns>& grads, Await await_grads) {
   constexpr bool kNeedsGrads = Config::kPass != Pass::kDv;
+  const unsigned features = tile.params.features;
+  const bool drops = Config::has(kDropout, features);
+  KeepBits<Config, kColumns> kept;
   const auto update_grads = [&](auto update) {
     if constexpr (kNeedsGrads) {
       grads.for_each([&](float& grad, int half, int offset) {
@@ -75,51 +85,66 @@ TE_DEVICE void differentiate_scores(const ScoreTile& tile, const Statistics& sta
     }
   };
 
-  if constexpr (!Config::kFeatured) {
-    exponentiate<Config>(tile, statistics, probs);
+  if constexpr (Config::may_have(kSoftcap)) {
+    // The cap's derivative is taken while the tanh is still at hand.
+    if (drops) kept.draw(tile);
+    cap_products<Config>(tile.params, probs);
     await_grads();
-    update_grads([](float grad, float prob, float delta) { return prob * (grad - delta); });
-  } else {
-    const Params& params = tile.params;
-    KeepBits<Config::kTransposed, kColumns> kept;
-    if (params.inputs.seed) kept = KeepBits<Config::kTransposed, kColumns>(tile);
-    cap_products(params.constants, probs);
-    await_grads();
-    if (kNeedsGrads && params.inputs.seed) kept.drop(grads);
+    if (kNeedsGrads && drops) kept.drop(grads);
     update_grads([](float grad, float, float delta) { return grad - delta; });
-    if (Config::kPass != Pass::kDbias && params.constants.cap_input != 0) {
+    if (Config::kPass != Pass::kDbias && Config::has(kSoftcap, features)) {
       update_grads([](float grad, float tanh, float) { return grad * fmaf(-tanh, tanh, 1); });
     }
-    add_biases(tile, bias, probs);
-    exponentiate<Config>(tile, statistics, probs);
+    with_mask<Config, kColumns, false>(
+        tile, [&](auto hide) { recompute_probs<Config>(tile, statistics, bias, hide, probs); });
     update_grads([](float grad, float prob, float) { return grad * prob; });
-    if (Config::kSecondGradient && params.inputs.seed) kept.drop(probs);
+    if (Config::kSecondGradient && drops) kept.drop(probs);
+  } else {
+    with_mask<Config, kColumns, true>(tile, [&](auto hide) {
+      if (drops) kept.draw(tile);
+      recompute_probs<Config>(tile, statistics, bias, hide, probs);
+      if (kNeedsGrads) statistics.fetch_deltas();
+    });
+    await_grads();
+    probs.for_each([&](float& prob, int half, int offset) {
+      const float survivor = drops && !kept.keeps(half, offset) ? 0 : prob;
+      if constexpr (kNeedsGrads) {
+        float& grad = grads.at(half, offset);
+        const float delta = statistics.delta(half, offset);
+        grad = drops ? fmaf(survivor, grad, -prob * delta) : prob * (grad - delta);
+      }
+      prob = survivor;
+    });
   }
 }
 
-// Writes the gradients of a warp's held rows.
+// Scales and rounds the gradient of a warp's held rows: the first of the pair, or the second.
+template <typename Config, bool kFirst, int kWidth>
+TE_DEVICE Operand<kWidth> finish_gradient(const Params& params, const Work& work, int row_in_tile,
+                                          const Fragment<kWidth>& gradient) {
+  const auto scale_of = [&](int row) {
+    if (Config::kHoles && !work.rows.is_real<true>(work.row + row)) return 0.f;
+    return kFirst ? params.constants.gradient_scale : params.constants.keep_scale;
+  };
+  return to_result<typename Config::Element>(gradient,
+                                             {scale_of(row_in_tile), scale_of(row_in_tile + 8)});
+}
+
 template <typename Config>
 TE_DEVICE void store_gradients(const Params& params, const Work& work, int row_in_tile,
                                const Fragment<Config::kHeadQk>& first,
                                const Fragment<Config::kHeadV>& second) {
   using Element = typename Config::Element;
-  const auto store = [&](const auto& fragment, const Tensor& tensor, int width, float scale) {
-    TE_UNROLL
-    for (int half = 0; half < 2; ++half) {
-      const int row = work.row + row_in_tile + 8 * half;
-      store_row<Element>(fragment, half,
-                         {work.rows.row_of<Element>(tensor, row, work.part),
-                          row < work.rows.real.end ? width : 0, scale,
-                          Config::kFeatured && !work.rows.is_real<true>(row)});
-    }
-  };
-  const Gradients& gradients = params.gradients;
+  const OperandPair targets = result_pair(params, Config::kPass);
+  const int row = work.row + row_in_tile;
+  const LaneRows rows{{row, row + 8}, {work.part, work.part}};
   if constexpr (Config::kFirstGradient) {
-    store(first, Config::kTransposed ? gradients.dk : gradients.dq, params.problem.head_qk,
-          params.constants.gradient_scale);
+    store_rows<Element>(finish_gradient<Config, true>(params, work, row_in_tile, first),
+                        targets.first, work.rows, rows);
   }
   if constexpr (Config::kSecondGradient) {
-    store(second, gradients.dv, params.problem.head_v, params.constants.keep_scale);
+    store_rows<Element>(finish_gradient<Config, false>(params, work, row_in_tile, second),
+                        targets.second, work.rows, rows);
   }
 }
 

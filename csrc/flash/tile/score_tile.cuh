@@ -1,4 +1,4 @@
-// Where a fragment of scores lies in the problem.
+// Where a warp's fragments lie in the problem.
 #pragma once
 
 #include "flash/tile/config.cuh"
@@ -13,5 +13,16 @@ struct ScoreTile {
   int column;  // the first
   bool needs_mask;
 };
+
+// Writes a warp's rows of an output or a gradient, as far as their sequence goes.
+template <typename Element, int kColumns>
+TE_DEVICE void store_rows(const Operand<kColumns>& result, const Tensor& tensor, const Side& side,
+                          const LaneRows& rows) {
+  TE_UNROLL
+  for (int half = 0; half < 2; ++half) {
+    store_row(result, half, side.row_of<Element>(tensor, rows.index[half], rows.head[half]),
+              rows.index[half] < side.real.end ? tensor.size[3] : 0);
+  }
+}
 
 }  // namespace te_attn::flash

@@ -46,9 +46,10 @@ struct alignas(1024) SharedTile {
   }
 
   // Stores a warp's operand from `row` on.
-  TE_DEVICE void store_operand(const Operand<kColumns>& operand, int row) {
+  template <int kWidth>
+  TE_DEVICE void store_operand(const Operand<kWidth>& operand, int row) {
     TE_UNROLL
-    for (int step = 0; step < kColumns / 16; ++step) {
+    for (int step = 0; step < kWidth / 16; ++step) {
       const uint32_t(&words)[4] = operand.step[step];
 #if __CUDA_ARCH__ >= 900
       asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(

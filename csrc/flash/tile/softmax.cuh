@@ -11,32 +11,39 @@ namespace te_attn::flash {
 // The running maximum and sum of a lane's two rows.
 template <typename Config>
 class OnlineSoftmax {
+  using Element = typename Config::Element;
+
  public:
   // Turns products into unnormalised probabilities, with dropout applied.
   template <int kColumns, typename BiasSource>
-  TE_DEVICE void update(const ScoreTile& tile, const BiasSource& bias, Fragment<kColumns>& scores) {
-    const Params& params = tile.params;
-    if constexpr (Config::kFeatured) {
-      cap_products(params.constants, scores);
-      add_biases(tile, bias, scores);
-    }
-    if (tile.needs_mask) hide_scores<Config>(tile, scores);
+  TE_DEVICE void update(const ScoreTile& tile, const BiasSource& bias, Fragment<kColumns>& scores,
+                        Operand<kColumns>& probs) {
+    with_mask<Config, kColumns, false>(tile, [&](auto hide) { finish_scores(tile, bias, hide, scores); });
+    update_from_scores(tile, scores, probs);
+  }
 
-    float origin[2];
-    raise_max(params.constants, scores, origin);
-    if (Config::kFeatured && params.inputs.bias) {
-      // A biased score may be too large to scale before the maximum has left it.
-      scores.for_each([&](float& score, int half, int) { score -= origin[half]; });
-      origin[0] = origin[1] = 0;
+  // The same, in the hope that no row's maximum needs raising. Finding the maxima takes a quarter
+  // of the softmax's time, and the sums tell as well whether they were needed.
+  // Returns whether the maxima may have moved.
+  template <int kColumns, typename BiasSource>
+  TE_DEVICE bool update_hopefully(const ScoreTile& tile, const BiasSource& bias,
+                                  Fragment<kColumns>& scores, Operand<kColumns>& probs) {
+    if (is_settled_) {
+      float sums[2] = {0, 0};
+      with_mask<Config, kColumns, true>(tile, [&](auto hide) {
+        finish_scores(tile, bias, hide, scores);
+        constexpr bool kPoly = (Config::kTweak & 4) && std::is_empty_v<decltype(hide)>;
+        probs = exponentiate<kPoly>(tile, scores, max_, sums);
+      });
+      if (__all_sync(kAllLanes, sums[0] + sums[1] < kLargestSum)) {
+        sum_[0] += sums[0], sum_[1] += sums[1];
+        return false;
+      }
+    } else {
+      with_mask<Config, kColumns, false>(tile, [&](auto hide) { finish_scores(tile, bias, hide, scores); });
     }
-    const float log2_unit = params.constants.log2_unit;
-    const float shift[2] = {origin[0] * log2_unit, origin[1] * log2_unit};
-    scores.for_each([&](float& score, int half, int) {
-      score = fast_exp2(fmaf(score, log2_unit, -shift[half]));
-      sum_[half] += score;
-    });
-
-    if (Config::kFeatured && params.inputs.seed) KeepBits<false, kColumns>(tile).drop(scores);
+    update_from_scores(tile, scores, probs);
+    return true;
   }
 
   // Brings what was accumulated before the latest update to that update's maximum.
@@ -46,22 +53,25 @@ class OnlineSoftmax {
     out.for_each([&](float& value, int half, int) { value *= correction_[half]; });
   }
 
+  // Writes the rows' statistics, and gives their output.
   template <int kHead>
-  TE_DEVICE void store(const Params& params, const Work& work, const LaneRows& rows,
-                       const Fragment<kHead>& out) const {
-    using Element = typename Config::Element;
-    TE_UNROLL
-    for (int half = 0; half < 2; ++half) {
-      const int row = rows.index[half], head = rows.head[half];
-      const bool stored = row < work.rows.real.end;
-      const bool hole = Config::kFeatured && !work.rows.is_real<true>(row);
-      const float scale = finish_row(params, work.rows, row, head, max_[half] * params.constants.unit,
-                                     quad_sum(sum_[half]), stored && !hole && lane_column() == 0);
-      if (stored && hole && lane_column() == 0) clear_statistics(params, work.rows, row, head);
-      store_row<Element>(out, half,
-                         {work.rows.row_of<Element>(params.outputs.out, row, head),
-                          stored ? params.problem.head_v : 0, scale, hole || scale == 0});
-    }
+  TE_DEVICE Operand<kHead> finish(const Params& params, const Work& work, const LaneRows& rows,
+                                  const Fragment<kHead>& out) const {
+    // A quad's even lanes finish its first row, and its odd lanes the second.
+    const bool odd = threadIdx.x % 2;
+    const auto mine = [&](const auto& pair) { return odd ? pair[1] : pair[0]; };
+    float sum = mine(sum_) + __shfl_xor_sync(kAllLanes, odd ? sum_[0] : sum_[1], 1);
+    sum += __shfl_xor_sync(kAllLanes, sum, 2);
+
+    const int row = mine(rows.index), head = mine(rows.head);
+    const bool writes = row < work.rows.real.end && threadIdx.x % 4 < 2;
+    const bool hole = Config::kHoles && !work.rows.is_real<true>(row);
+    const float sink = Config::kPass == Pass::kDecode ? sink_of(params, head) : work.sink;
+    const float scale =
+        finish_row(params, work.rows, row, head, hole ? -kInfinity : mine(max_) * params.constants.unit,
+                   hole ? 0 : sum, hole ? -kInfinity : sink, writes);
+    const float other = __shfl_xor_sync(kAllLanes, scale, 1);
+    return to_result<Element>(out, {odd ? other : scale, odd ? scale : other});
   }
 
   // Leaves one split's unnormalised result for merge_splits.
@@ -87,6 +97,57 @@ class OnlineSoftmax {
   }
 
  private:
+  static constexpr float kLargestSum = 0x1p15f;  // so each probability fits float16
+  static constexpr float kLargestSettledMax = 1024;
+
+  template <int kColumns, typename BiasSource, typename Hide>
+  TE_DEVICE static void finish_scores(const ScoreTile& tile, const BiasSource& bias, Hide hide,
+                                      Fragment<kColumns>& scores) {
+    cap_products<Config>(tile.params, scores);
+    add_biases<Config>(tile, bias, scores);
+    hide(scores);
+  }
+
+  template <int kColumns>
+  TE_DEVICE void update_from_scores(const ScoreTile& tile, Fragment<kColumns>& scores,
+                                    Operand<kColumns>& probs) {
+    const ScoreConstants& constants = tile.params.constants;
+    float origin[2];
+    raise_max(constants, scores, origin);
+    const float extent = fmaxf(fabsf(max_[0]), fabsf(max_[1])) * constants.log2_unit;
+    is_settled_ = __all_sync(kAllLanes, extent < kLargestSettledMax && constants.max_slack > 0);
+    if (Config::has(kBias, tile.params.features)) {
+      // A biased score may be too large to scale before the maximum has left it.
+      scores.for_each([&](float& score, int half, int) { score -= origin[half]; });
+      origin[0] = origin[1] = 0;
+    }
+    probs = exponentiate<false>(tile, scores, origin, sum_);
+  }
+
+  template <bool kPoly, int kColumns>
+  TE_DEVICE static Operand<kColumns> exponentiate(const ScoreTile& tile, Fragment<kColumns> scores,
+                                                  const float (&origin)[2], float (&sums)[2]) {
+    const float log2_unit = tile.params.constants.log2_unit;
+    const float shift[2] = {origin[0] * log2_unit, origin[1] * log2_unit};
+    scores.for_each([&](float& score, int half, int offset) {
+      if (kPoly && half == 1 && offset % 2 == 1) {
+        const float u = __saturatef(fmaf(score, log2_unit * (1.f / 252), (126 - shift[half]) * (1.f / 252)));
+        const float t = fmaf(u, 252, 12582912.f - 126);
+        const float r = fmaf(u, 252, (12582912.f - 126) - t);
+        const float p = fmaf(fmaf(fmaf(0.05517167f, r, 0.24261112f), r, 0.69326099f), r, 0.99992807f);
+        score = __int_as_float(__float_as_int(p) + __float_as_int(t) * (1 << 23));
+      } else
+      score = fast_exp2(fmaf(score, log2_unit, -shift[half]));
+      sums[half] += score;
+    });
+    if (Config::has(kDropout, tile.params.features)) {
+      KeepBits<Config, kColumns> kept;
+      kept.draw(tile);
+      kept.drop(scores);
+    }
+    return to_operand<Element>(scores);
+  }
+
   // Gives the value to subtract from each row. A maximum moves only when it is passed by more than
   // the slack, so after the first tiles the output is seldom rescaled.
   template <int kColumns>
@@ -112,6 +173,7 @@ class OnlineSoftmax {
   float max_[2] = {-kInfinity, -kInfinity};
   float sum_[2] = {0, 0};  // this lane's share
   float correction_[2];
+  bool is_settled_ = false;  // every row of the warp has a maximum, of moderate size
 };
 
 }  // namespace te_attn::flash

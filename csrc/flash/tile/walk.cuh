@@ -1,4 +1,5 @@
-// The column tiles of a work, from left to right, less those that an arbitrary mask hides whole.
+// The column tiles of a work, less those that an arbitrary mask hides whole. Walking from right to
+// left, a causal row meets its nearest keys first, and its maximum seldom rises later.
 #pragma once
 
 #include "flash/tile/config.cuh"
@@ -14,13 +15,13 @@ class TileWalk {
       : params_(params),
         work_(work),
         head_(head),
-        column_(work.visited.begin),
-        end_(work.visited.end),
-        scanned_(column_) {
+        begin_(work.visited.begin),
+        column_(begin_ + round_up(work.visited.end - begin_, kColumns) - kColumns),
+        unscanned_(column_) {
     if (skips()) seek();
   }
 
-  TE_DEVICE bool done() const { return column_ >= end_; }
+  TE_DEVICE bool done() const { return column_ < begin_; }
   TE_DEVICE int column() const { return column_; }
 
   TE_DEVICE bool needs_mask() const {
@@ -33,29 +34,29 @@ class TileWalk {
       visible_ &= visible_ - 1;
       seek();
     } else {
-      column_ += kColumns;
+      column_ -= kColumns;
     }
   }
 
   // Gives a work with nothing to see one fully masked tile, so that it needs no path of its own.
   TE_DEVICE TileWalk& at_least_one_tile() {
-    if (done()) column_ = 0, end_ = scanned_ = 1, visible_ = partial_ = 1;
+    if (done()) column_ = begin_ = 0, unscanned_ = -1, visible_ = partial_ = 1;
     return *this;
   }
 
  private:
   static constexpr int kColumns = Config::kColumns;
 
-  TE_DEVICE bool skips() const { return Config::kFeatured && params_.mask; }
+  TE_DEVICE bool skips() const { return Config::kHoles && params_.mask; }
 
   TE_DEVICE void seek() {
-    for (; !visible_ && scanned_ < end_; scanned_ += 32 * kColumns) {
-      const int column = scanned_ + lane_index() * kColumns;
-      const int state = column < end_ ? state_of_tile(column) : 0;
+    for (; !visible_ && unscanned_ >= begin_; unscanned_ -= 32 * kColumns) {
+      const int column = unscanned_ - lane_index() * kColumns;
+      const int state = column >= begin_ ? state_of_tile(column) : 0;
       visible_ = __ballot_sync(kAllLanes, state & PackedMask::kSomeVisible);
       partial_ = __ballot_sync(kAllLanes, state & PackedMask::kSomeHidden);
     }
-    column_ = visible_ ? scanned_ - (33 - __ffs(visible_)) * kColumns : end_;
+    column_ = visible_ ? unscanned_ + (33 - __ffs(visible_)) * kColumns : -1;
   }
 
   TE_DEVICE int state_of_tile(int first_column) const {
@@ -75,8 +76,8 @@ class TileWalk {
 
   const Params& params_;
   const Work& work_;
-  int head_, column_, end_;
-  int scanned_;                         // the end of the 32 tiles that the two words describe
+  int head_, begin_, column_;
+  int unscanned_;                       // the tile after the 32 tiles that the two words describe
   uint32_t visible_ = 0, partial_ = 0;  // the lowest bit of visible_ is the current tile
 };
 

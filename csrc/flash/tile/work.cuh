@@ -5,6 +5,10 @@
 
 namespace te_attn::flash {
 
+TE_DEVICE float sink_of(const Params& params, int head) {
+  return params.inputs.sink ? *params.inputs.sink.at<float>(head) : -kInfinity;
+}
+
 // One sequence's queries or keys.
 struct Side : Span {
   int entry;       // index on the tensors' first axis
@@ -87,6 +91,8 @@ struct Work {
   int scratch_row;  // of the sequence's first query
   Range visited;    // columns that some row sees, from the start of a tile
   Range unmasked;   // columns that every row sees, an arbitrary mask aside
+  float sink;
+  uint64_t seed;
 
   TE_DEVICE bool exists() const { return batch >= 0; }
 };
@@ -112,6 +118,8 @@ TE_DEVICE void describe_work(const Params& params, Place place, Work& work) {
   work.kv_head = static_cast<unsigned>(head) / params.group;
   work.part = place.head;
   work.row = row;
+  if (Config::kPass == Pass::kForward) work.sink = sink_of(params, head);
+  if (Config::has(kDropout, params.features)) work.seed = *params.inputs.seed.at<uint64_t>(0);
 
   Side &rows = work.rows, &columns = work.columns;
   Side &queries = kTransposed ? columns : rows, &keys = kTransposed ? rows : columns;
@@ -145,19 +153,27 @@ TE_DEVICE void describe_work(const Params& params, Place place, Work& work) {
   work.unmasked = unmasked;
 }
 
-// The two rows that a lane holds, and their query heads.
+// The two rows that a lane holds, with their query heads and those heads' ALiBi slopes.
 struct LaneRows {
   int index[2], head[2];
+  float slope[2];
 };
 
 template <typename Config>
 TE_DEVICE LaneRows lane_rows(const Params& params, const Work& work, int row_in_tile, int head) {
   const int first = work.row + row_in_tile, second = first + 8;
+  LaneRows rows{{first, second}, {head, head}};
   if constexpr (Config::kPass == Pass::kDecode) {
     const int packed = params.schedule.packed_heads;
-    return {{first / packed, second / packed}, {head + first % packed, head + second % packed}};
+    rows = {{first / packed, second / packed}, {head + first % packed, head + second % packed}};
   }
-  return {{first, second}, {head, head}};
+  if (Config::has(kAlibi, params.features)) {
+    TE_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      rows.slope[half] = *params.inputs.slopes.at<float>(work.batch, rows.head[half]);
+    }
+  }
+  return rows;
 }
 
 }  // namespace te_attn::flash
