@@ -17,6 +17,7 @@ struct Target {
   int shared_limit = 0;    // bytes per block
   bool is_hopper = false;  // and the build has code for it
   Family family = Family::kSm80;
+  bool long_rows = false;
   bool one_pass = false;  // the backward, if there is such a kernel
 };
 

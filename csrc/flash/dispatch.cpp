@@ -42,6 +42,7 @@ CatalogueEntry* find_kernel(const Call& call, const Params& params, Pass pass) {
     if (kernel.pass == pass && kernel.family == family && kernel.head_qk == head &&
         kernel.dtype == params.problem.dtype && !(features & ~kernel.served_features) &&
         !(kernel.required_features & ~features) &&
+        (kernel.suits == Suits::kAny || dev("LONG", call.target.long_rows)) &&
         kernel.shared_bytes <= call.target.shared_limit) {
       if (!fallback) fallback = &kernel;
       if (skip-- == 0) return &kernel;

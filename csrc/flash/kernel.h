@@ -33,6 +33,9 @@ TE_HOST_DEVICE constexpr bool makes_dv(Pass pass) {
 }
 TE_HOST_DEVICE constexpr bool rows_are_keys(Pass pass) { return makes_dk(pass) || makes_dv(pass); }
 
+// A large tile pays only where rows see many columns.
+enum class Suits { kAny, kLongRows };
+
 struct Kernel {
   const void* function;
   Family family;
@@ -43,6 +46,7 @@ struct Kernel {
   int rows, columns;
   int threads, shared_bytes;
   bool can_stage_bias, stores_by_tma;
+  Suits suits;
 };
 
 struct CatalogueEntry : Kernel {

@@ -32,7 +32,7 @@ void count_works(const Call& call, const Params& params, Schedule& schedule) {
 // As many as fill the device once.
 int decode_splits(const Target& target, const Params& params, const Kernel& kernel) {
   const Problem& problem = params.problem;
-  const int resident = clamped(target.shared_limit / kernel.shared_bytes, 1, dev("DEC", kDecodeBlocksPerSm));
+  const int resident = clamped(target.shared_limit / kernel.shared_bytes, 1, kDecodeBlocksPerSm);
   const int64_t works = int64_t{problem.batch} * problem.kv_heads *
                         ceil_div(problem.q.max_length * params.group, kernel.rows);
   const int keys = smaller(problem.kv.max_length, problem.window_left + problem.q.max_length);

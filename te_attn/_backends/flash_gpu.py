@@ -108,7 +108,7 @@ def pack_mask(mask: Tensor) -> Tensor | None:
     kernels = part("flash")
     packed = mask.new_empty(-(-kernels.packed_mask_bytes(mask) // 4), dtype=torch.int32)
     with torch.cuda.device(mask.device):
-        target = _target(mask.device, Plan(False, 0, False, 1))
+        target = _target(mask.device, Plan(False, 0, False, False, 1))
         kernels.pack_mask(target, current_stream(mask), mask, packed)
     return packed
 
@@ -140,6 +140,7 @@ def _target(device: torch.device, chosen: Plan) -> Any:
         shared_limit=chosen.shared_limit,
         is_hopper="flash_sm90" in gpu.built,
         uses_sm90=chosen.uses_sm90,
+        long_rows=chosen.long_rows,
         one_pass=chosen.one_pass,
     )
 

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
 from typing import NamedTuple
 
 from te_attn._device import Device
 from te_attn._problem import Problem
 
 _KEY_TILE = 128
-# The one-pass backward saves two of seven products, and pays for a float32 copy of dq. Rows must
-# see about this many keys before that is a gain.
-_ONE_PASS_KEYS = 768
+_LONG_ROW_KEYS = 1000
+_CACHE_BYTES = 12 << 20  # of the queries' side that one block may stream and still find in L2
+_MOST_PART_BYTES = 1 << 30
 SWITCH_CHOICES = {
     "TE_ATTN_FLASH_FAMILY": ("sm80", "sm90"),
     "TE_ATTN_FLASH_SHARED_KB": ("99", "163", "227"),
@@ -30,6 +31,7 @@ class Switches(NamedTuple):
 class Plan(NamedTuple):
     uses_sm90: bool
     shared_limit: int
+    long_rows: bool
     one_pass: bool
     key_parts: int  # how many blocks share the query heads of one key head, in the backward
 
@@ -46,10 +48,10 @@ def plan(problem: Problem, device: Device, switches: Switches) -> Plan:
     shared_limit = device.shared_memory
     if shared_kb and not uses_sm90:
         shared_limit = min(shared_limit, 1024 * int(shared_kb))
-    one_pass = backward == "one_pass" if backward else _keys_per_query(problem) >= _ONE_PASS_KEYS
-    return Plan(
-        uses_sm90, shared_limit, one_pass and not problem.deterministic, _key_parts(problem, device)
-    )
+    one_pass = backward == "one_pass" if backward else _one_pass_pays(problem, uses_sm90)
+    one_pass &= not problem.deterministic
+    long_rows = _keys_per_query(problem) >= _LONG_ROW_KEYS
+    return Plan(uses_sm90, shared_limit, long_rows, one_pass, _key_parts(problem, device, one_pass))
 
 
 def _checked(switches: Switches) -> list[str]:
@@ -71,12 +73,35 @@ def _keys_per_query(problem: Problem) -> float:
     return before + after
 
 
-def _key_parts(problem: Problem, device: Device) -> int:
-    """The fewest that give every multiprocessor a few tiles."""
+def _one_pass_pays(problem: Problem, uses_sm90: bool) -> bool:
+    """It saves two of seven products and one softmax, and pays for a float32 copy of dq."""
+    if not uses_sm90 or problem.dropout:
+        fewest_keys = 384
+    else:
+        fewest_keys = 640 if max(problem.head_qk, problem.head_v) <= 64 else 1800
+    parts = _parts_for_cache(problem)
+    part_bytes = 2 * _keys(problem) * problem.kv_heads * (problem.head_qk + problem.head_v)
+    fits = parts == 1 or parts * part_bytes <= _MOST_PART_BYTES
+    return fits and _keys_per_query(problem) >= fewest_keys
+
+
+def _keys(problem: Problem) -> int:
+    return problem.tokens_kv or problem.batch * problem.seq_kv
+
+
+def _fewest_parts(problem: Problem, suffice: Callable[[int], bool]) -> int:
     group = problem.heads // problem.kv_heads
-    if "DEV_PARTS" in os.environ:
-        return int(os.environ["DEV_PARTS"])
-    keys = problem.tokens_kv or problem.batch * problem.seq_kv
-    tiles = problem.kv_heads * max(keys // _KEY_TILE, problem.batch)
-    divisors = (parts for parts in range(1, group) if group % parts == 0)
-    return next((parts for parts in divisors if tiles * parts >= 3 * device.multiprocessors), group)
+    return next((n for n in range(1, group) if group % n == 0 and suffice(n)), group)
+
+
+def _parts_for_cache(problem: Problem) -> int:
+    """Additions to dq that miss the L2 cache make the one-pass backward half as slow again."""
+    group_bytes = problem.heads // problem.kv_heads * problem.seq_q * 8 * problem.head_qk
+    return _fewest_parts(problem, lambda parts: group_bytes <= parts * _CACHE_BYTES)
+
+
+def _key_parts(problem: Problem, device: Device, one_pass: bool) -> int:
+    tiles = problem.kv_heads * max(_keys(problem) // _KEY_TILE, problem.batch)
+    for_balance = _fewest_parts(problem, lambda parts: tiles * parts >= 3 * device.multiprocessors)
+    has_kernel = one_pass and max(problem.head_qk, problem.head_v) <= 128
+    return max(for_balance, _parts_for_cache(problem) if has_kernel else 1)

@@ -40,6 +40,7 @@ TE_DEVICE void add_to_dq(const BackwardStorage<Config>& shared, const Params& pa
                          int64_t first_query) {
   constexpr int kWarpsDown = Config::kColumns / 32;
   constexpr int kWidth = Config::kHeadQk * kWarpsDown / Config::kWarps;
+  static_assert(kWidth % 16 == 0, "too many warps for this tile of dq");
   const int warp = threadIdx.x / 32;
   const int query = warp % kWarpsDown * 32, column = warp / kWarpsDown * kWidth;
 

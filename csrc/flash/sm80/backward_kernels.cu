@@ -18,14 +18,11 @@ void add() {
 template <int kHead>
 bool add_all() {
   if constexpr (kHead == 64) {
-    add<Plain, Pass::kDqDkDv, 8, 1, 128>();
     add<Plain, Pass::kDqDkDv, 4, 2, 32, 2>();
-    add<Plain, Pass::kDqDkDv, 8, 2, 32>();
     add<Plain, Pass::kDq, 4, 2, 64, 2>();
     add<Plain, Pass::kDkDv, 4, 2, 32, 2>();
     add<General, Pass::kDq, 4, 1, 64, 2>();
     add<General, Pass::kDkDv, 4, 1, 64, 2>();
-    add<With<kBias>, Pass::kDbias, 8, 1, 128>();
     add<With<kBias>, Pass::kDbias, 4, 1, 128, 2>();
     add<General, Pass::kDbias, 4, 1, 64, 2>();
   } else if constexpr (kHead == 128) {

@@ -116,7 +116,7 @@ TE_DEVICE void add_contribution(Fragment<Config::kColumns>& sums,
     multiply_by_transpose<Config>(grads, tiles.dout, tiles.v, first);
     const int column = work.visited.begin + first;
     const bool needs_mask =
-        params.mask || column < work.unmasked.begin || column + kWidth > work.unmasked.end;
+        params.mask || column < work.reach[0].all.begin || column + kWidth > work.reach[0].all.end;
     differentiate_scores<Config>({params, work, rows, column, needs_mask}, statistics,
                                  HeldBias<Config::kColumns>{bias, first}, probs[0], grads[0], [] {});
     grads[0].for_each([&](float grad, int half, int offset) {

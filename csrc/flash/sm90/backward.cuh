@@ -40,7 +40,7 @@ template <typename Config>
 class BackwardConsumer : public Consumer<Config> {
   using Base = Consumer<Config>;
   using Base::clear_holes, Base::may_have_holes, Base::group, Base::row_in_tile, Base::rows_of;
-  using Base::params_, Base::shared_, Base::tile_, Base::turns_, Base::warp_;
+  using Base::params_, Base::shared_, Base::tile_, Base::warp_;
   using Element = typename Config::Element;
   using Shared = Storage<Config>;
   static constexpr int kColumns = Config::kColumns;
@@ -50,7 +50,8 @@ class BackwardConsumer : public Consumer<Config> {
   static_assert(!kStaggers || !Config::may_have(kSoftcap) && !Config::may_have(kDropout));
 
  public:
-  using Base::Base;
+  TE_DEVICE BackwardConsumer(const Params& params, Shared& shared, int warp)
+      : Base(params, shared, warp), turns_(group()) {}
 
   TE_DEVICE void run() {
     shared_.works.for_each([&](const Work& work, uint32_t item) {
@@ -63,7 +64,11 @@ class BackwardConsumer : public Consumer<Config> {
       for (int head = work.head; head < work.head + heads; ++head) {
         const LaneRows rows = rows_of(work, head);
         for (TileWalk<Config> walk(params_, work, head); !walk.done(); walk.advance(), ++tile_) {
-          step({params_, work, rows, walk.column(), walk.needs_mask()});
+          if (!Config::kSumsDq && walk.is_hidden(group())) {
+            skip_step();
+          } else {
+            step({params_, work, rows, walk.column(), walk.needs_mask(group())});
+          }
         }
       }
       if constexpr (Config::kSumsDq) finish_last_dq();
@@ -98,7 +103,7 @@ class BackwardConsumer : public Consumer<Config> {
 
     Fragment<kColumns> probs, grads;
     Fragment<kSlabColumns> dq;
-    if (!(Config::kTweak & 2)) turns_.wait();
+    turns_.wait();
     // In a work's first step this product is of stale data, and is dropped.
     if constexpr (Config::kSumsDq) start_dq(dq);
     multiply_by_transpose<Element>(probs, held_first(), first);
@@ -107,7 +112,7 @@ class BackwardConsumer : public Consumer<Config> {
       await_second();
       multiply_by_transpose<Element>(grads, held_second(), second);
     }
-    if (!(Config::kTweak & 2)) turns_.pass();
+    turns_.pass();
     Base::await_bias();
 
     Operand<kColumns> packed_probs, packed_grads;
@@ -115,11 +120,9 @@ class BackwardConsumer : public Consumer<Config> {
     differentiate_scores<Config>(tile, statistics, *this, probs, grads, [&] {
       if constexpr (kStaggers) {
         packed_probs = to_operand<Element>(probs);
-        if (!(Config::kTweak & 2)) turns_.wait();
-        multiply_by_transpose<Element>(grads, held_second(), second);
         multiply<Element>(second_gradient_, packed_probs, second);
-        if (!(Config::kTweak & 2)) turns_.pass();
-        await_products<1>(grads);
+        multiply_by_transpose<Element>(grads, held_second(), second);
+        await_products<0>(grads, second_gradient_, packed_probs);
         probs = to_fragment<Element>(packed_probs);
       } else if constexpr (Config::kFirstGradient) {
         pin(probs);
@@ -138,17 +141,27 @@ class BackwardConsumer : public Consumer<Config> {
       multiply<Element>(first_gradient_, packed_grads, first);
     } else {
       packed_probs = to_operand<Element>(probs);
-      if (!(Config::kTweak & 10)) turns_.wait();
+      turns_.wait();
       if constexpr (Config::kSecondGradient) multiply<Element>(second_gradient_, packed_probs, second);
       if constexpr (Config::kFirstGradient) multiply<Element>(first_gradient_, packed_grads, first);
       if constexpr (Config::kSumsDq) fence_async_proxy();
-      if (!(Config::kTweak & 10)) turns_.pass();
+      turns_.pass();
     }
 
     await_products<0>();
-    if constexpr (Config::kSecondGradient) pin(second_gradient_), pin(packed_probs);
+    if constexpr (Config::kSecondGradient && !kStaggers) pin(second_gradient_), pin(packed_probs);
     if constexpr (Config::kFirstGradient) pin(first_gradient_), pin(packed_grads);
     shared_.first_ring.release(tile_);
+  }
+
+  // A buffer must have been filled before it is released, even unread.
+  TE_DEVICE void skip_step() {
+    shared_.first_ring.wait(tile_);
+    shared_.first_ring.release(tile_);
+    await_second();
+    if (!Config::kStreamsPairs) shared_.second_ring.release(tile_);
+    Base::await_bias();
+    Base::release_bias();
   }
 
   TE_DEVICE void await_second() const {
@@ -158,7 +171,7 @@ class BackwardConsumer : public Consumer<Config> {
   TE_DEVICE decltype(auto) statistics_of(int stage) const {
     if constexpr (!kTransposed) {
       return (row_statistics_);
-    } else if constexpr (kColumns <= 64 && !Config::may_have(kSoftcap) && !kStaggers && !(Config::kTweak & 1)) {
+    } else if constexpr (kColumns <= 64 && !Config::may_have(kSoftcap) && !kStaggers) {
       return FetchedStatistics<Config>(shared_.statistics[stage]);
     } else {
       return (shared_.statistics[stage]);
@@ -205,12 +218,13 @@ class BackwardConsumer : public Consumer<Config> {
   TE_DEVICE void store_results(const Work& work, uint32_t item) {
     if constexpr (Config::kStoresByTma) {
       static_assert(Config::kFirstGradient, "dv replaces V, which this pass does not hold");
+      // Every product that reads the held operands must be over. For dq, both groups read K.
+      Config::kSumsDq ? sync_consumers<Config::kGroups>() : sync_group(group());
       if constexpr (Config::kSecondGradient) {
         held_second().store_operand(
             finish_gradient<Config, false>(params_, work, row_in_tile(), second_gradient_),
             Base::strip_in_group());
       }
-      if constexpr (Config::kSumsDq) sync_consumers<Config::kGroups>();  // the other group reads K
       held_first().store_operand(
           finish_gradient<Config, true>(params_, work, row_in_tile(), first_gradient_),
           Base::strip_in_group());
@@ -222,6 +236,7 @@ class BackwardConsumer : public Consumer<Config> {
     }
   }
 
+  const std::conditional_t<Config::kSumsDq, Turns<Config::kGroups>, NoTurns> turns_;
   int held_stage_;
   bool owes_dq_ = false;
   RowStatistics row_statistics_;

@@ -5,58 +5,55 @@
 namespace te_attn::flash::sm90 {
 namespace {
 
-template <typename Features, Pass kPass, int kColumns, typename Buffers, int kGroups = 2>
+template <typename Shape>
 void add() {
-  using Shape = Config<BuiltHeads, Features, kPass, kGroups, kColumns, Buffers>;
   add_to_catalogue<Shape, Storage<Shape>>(Family::kSm90,
                                           attention_kernel<Shape, BackwardConsumer<Shape>>);
+}
+
+template <Pass kPass, int kColumns, typename Buffers, typename... Variants>
+void add_each() {
+  (add<Config<BuiltHeads, Variants, kPass, 2, kColumns, Buffers>>(), ...);
+}
+
+// The variants that read no bias, and so have room for more buffers.
+template <Pass kPass, int kColumns, typename Buffers>
+void add_unbiased() {
+  add_each<kPass, kColumns, Buffers, Plain, Masked, With<kSoftcap>, With<kAlibi>, With<kDropout>>();
 }
 
 template <int kHead>
 bool add_all() {
   if constexpr (kHead == 64) {
-    add<Plain, Pass::kDqDkDv, 128, Stages<2, 2, 2>>();
-    add<Plain, Pass::kDq, 128, Stages<2, 4, 4>>();
-    add<Plain, Pass::kDq, 128, Stages<2, 4, 4, 0, 2>>();
-    add<Plain, Pass::kDkDv, 128, Stages<2, 4, 4>>();
-    add<Plain, Pass::kDkDv, 128, Stages<2, 4, 4, 0, 2>>();
-    add<Plain, Pass::kDkDv, 64, Stages<2, 4, 4, 0, 2>, 3>();
-    add<With<kDropout>, Pass::kDqDkDv, 128, Stages<2, 2, 2>>();
-    add<With<kDropout>, Pass::kDq, 128, Stages<2, 4, 4>>();
-    add<With<kDropout>, Pass::kDkDv, 64, Stages<2, 4, 4>>();
-    add<With<kBias>, Pass::kDq, 128, Stages<2, 2, 2, 2>>();
-    add<With<kBias>, Pass::kDkDv, 64, Stages<2, 4, 4, 4>>();
-    add<General, Pass::kDq, 128, Stages<2, 2, 2, 2>>();
-    add<General, Pass::kDkDv, 64, Stages<2, 4, 4, 4>>();
+    add_each<Pass::kDqDkDv, 128, Stages<2, 2, 2>, Plain, Masked, With<kAlibi>, With<kDropout>>();
+    add_unbiased<Pass::kDq, 128, Stages<3, 3, 3>>();
+    add_each<Pass::kDq, 128, Stages<2, 2, 2, 2>, With<kBias>>();
+    add<Config<BuiltHeads, With<kBias>, Pass::kDq, 3, 64, Stages<2, 3, 3, 3>>>();
+    add_each<Pass::kDq, 64, Stages<3, 6, 6>, Plain>();
+    add<Config<BuiltHeads, Plain, Pass::kDq, 3, 64, Stages<2, 6, 6>>>();
+    add_each<Pass::kDq, 128, Stages<2, 2, 2, 2>, General>();
+    add_each<Pass::kDkDv, 128, Stages<3, 3, 3>, Plain>();
+    add_unbiased<Pass::kDkDv, 64, Stages<3, 4, 4>>();
+    add_each<Pass::kDkDv, 64, Stages<2, 4, 4, 4>, With<kBias>, General>();
   } else if constexpr (kHead == 128) {
-    add<Plain, Pass::kDqDkDv, 64, Stages<1, 3, 3>>();
-    add<Plain, Pass::kDqDkDv, 64, Stages<1, 2, 2, 0, 1>>();
-    add<Plain, Pass::kDq, 128, Stages<1, 3, 2>>();
-    add<Plain, Pass::kDq, 64, Stages<2, 3, 3>>();
-    add<Plain, Pass::kDq, 64, Stages<2, 3, 3, 0, 2>>();
-    add<Plain, Pass::kDkDv, 64, Stages<2, 3, 3>>();
-    add<Plain, Pass::kDkDv, 64, Stages<2, 3, 3, 0, 2>>();
-    add<Plain, Pass::kDkDv, 64, Stages<2, 3, 3, 0, 8>>();
-    add<Masked, Pass::kDqDkDv, 64, Stages<1, 3, 3>>();
-    add<With<kAlibi>, Pass::kDqDkDv, 64, Stages<1, 3, 3>>();
-    add<General, Pass::kDqDkDv, 64, Stages<1, 2, 2, 2>>();
-    add<General, Pass::kDq, 64, Stages<1, 3, 3, 3>>();
-    add<General, Pass::kDkDv, 64, Stages<1, 3, 3, 3>>();
+    add_unbiased<Pass::kDqDkDv, 64, Stages<1, 2, 2>>();
+    add_each<Pass::kDqDkDv, 64, Stages<1, 2, 2, 2>, With<kBias>, General>();
+    add_unbiased<Pass::kDq, 64, Stages<2, 3, 3>>();
+    add_each<Pass::kDq, 64, Stages<1, 3, 3, 3>, With<kBias>, General>();
+    add_unbiased<Pass::kDkDv, 64, Stages<2, 3, 3>>();
+    add_each<Pass::kDkDv, 64, Stages<1, 3, 3, 3>, With<kBias>, General>();
   } else if constexpr (kHead == 192) {
-    add<Plain, Pass::kDq, 64, Stages<1, 3, 3>>();
-    add<Plain, Pass::kDkDv, 64, Stages<1, 3, 3>>();
-    add<Plain, Pass::kDkDv, 64, Stages<1, 3, 3, 0, 2>>();
-    add<General, Pass::kDq, 64, Stages<1, 3, 2, 2>>();
-    add<General, Pass::kDk, 64, Stages<1, 3, 2, 2>>();
-    add<General, Pass::kDv, 64, Stages<1, 3, 3, 2>>();
+    add_each<Pass::kDq, 64, Stages<1, 3, 3>, Plain>();
+    add_each<Pass::kDkDv, 64, Stages<1, 3, 3>, Plain>();
+    add_each<Pass::kDq, 64, Stages<1, 3, 2, 2>, General>();
+    add_each<Pass::kDk, 64, Stages<1, 3, 2, 2>, General>();
+    add_each<Pass::kDv, 64, Stages<1, 3, 3, 2>, General>();
   } else {
     // dk and dv do not fit the registers together.
-    add<Plain, Pass::kDq, 64, Stages<1, 2, 1>>();
-    add<Plain, Pass::kDk, 64, Stages<1, 2, 1>>();
-    add<Plain, Pass::kDv, 64, Stages<1, 2, 2>>();
-    add<General, Pass::kDq, 64, Stages<1, 2, 1>>();
-    add<General, Pass::kDk, 64, Stages<1, 2, 1>>();
-    add<General, Pass::kDv, 64, Stages<1, 2, 2, 1>>();
+    add_each<Pass::kDq, 64, Stages<1, 2, 1>, Plain, With<kSoftcap>, General>();
+    add_each<Pass::kDk, 64, Stages<1, 2, 1>, Plain, With<kSoftcap>, General>();
+    add_each<Pass::kDv, 64, Stages<1, 2, 2>, Plain, With<kSoftcap>>();
+    add_each<Pass::kDv, 64, Stages<1, 2, 2, 1>, General>();
   }
   return true;
 }

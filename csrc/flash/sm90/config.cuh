@@ -9,9 +9,8 @@ namespace te_attn::flash::sm90 {
 
 // How many buffers each operand has. A pass holds Q and streams K first and V second, or, when its
 // rows are keys, holds K and V and streams Q first and dO second.
-template <int kHeld, int kFirst, int kSecond, int kBias = 0, int kT = 0>
+template <int kHeld, int kFirst, int kSecond, int kBias = 0>
 struct Stages {
-  static constexpr int kTweak = kT;
   static constexpr int kHeldStages = kHeld, kFirstStages = kFirst, kSecondStages = kSecond;
   static constexpr int kBiasStages = kBias;
 };
@@ -22,15 +21,17 @@ struct Config : TileConfig<HeadSizes, Features, kPass, kGroupRows * kGroupCount,
   static constexpr int kGroups = kGroupCount, kThreads = (kGroups + 1) * kGroupThreads;
   static constexpr int kConsumerWarps = kGroups * kGroupWarps;
   static constexpr bool kCanStageBias = Buffers::kBiasStages > 0;
-  static constexpr int kTweak = Buffers::kTweak;
   // A result replaces the held operand, and the producer writes it out. With one buffer the next
   // load would wait for that, so the consumers write their results themselves.
   static constexpr bool kStoresByTma = Buffers::kHeldStages > 1;
   // A pass that makes dv has done with both streamed tiles at the same moment.
   static constexpr bool kStreamsPairs = makes_dv(kPass);
   static_assert(!kStreamsPairs || Buffers::kFirstStages == Buffers::kSecondStages);
-  static constexpr int kProducerRegisters = kGroups == 2 ? 40 : 32;
-  static constexpr int kConsumerRegisters = kGroups == 2 ? 232 : 160;
+  // Whether the forward's softmax skips the maxima. At the largest head size it is hidden anyway.
+  static constexpr bool kHopes =
+      !Features::may_have(kOddities) && (HeadSizes::kHeadV < 256 || Features::kRequired);
+  static constexpr int kProducerRegisters = kGroups == 2 ? 24 : 32;
+  static constexpr int kConsumerRegisters = kGroups == 2 ? 240 : 160;
 };
 
 }  // namespace te_attn::flash::sm90

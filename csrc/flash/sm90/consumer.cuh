@@ -10,7 +10,7 @@ template <typename Config>
 class Consumer {
  public:
   TE_DEVICE Consumer(const Params& params, Storage<Config>& shared, int warp)
-      : params_(params), shared_(shared), warp_(warp), turns_(warp / kGroupWarps) {}
+      : params_(params), shared_(shared), warp_(warp) {}
 
   // This object is its pass's source of bias.
   TE_DEVICE void add_to(const ScoreTile& tile, Fragment<Config::kColumns>& scores) const {
@@ -61,7 +61,6 @@ class Consumer {
   const Params& params_;
   Storage<Config>& shared_;
   const int warp_;  // among the consumers
-  const Turns<Config::kGroups> turns_;
   uint32_t tile_ = 0;  // streamed tiles so far
 };
 
@@ -70,6 +69,7 @@ __global__ void __launch_bounds__(Config::kThreads, 1)
     attention_kernel(const __grid_constant__ Params params,
                      const __grid_constant__ TensorMaps maps) {
   auto& shared = shared_storage<Storage<Config>>();
+  if (threadIdx.x == 32) prefetch_maps(maps.held_first, maps.first, maps.second);
   if (threadIdx.x == 0) {
     shared.init_barriers();
     fence_async_proxy();

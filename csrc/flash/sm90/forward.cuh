@@ -11,17 +11,17 @@ namespace te_attn::flash::sm90 {
 template <typename Config>
 class ForwardConsumer : public Consumer<Config> {
   using Base = Consumer<Config>;
-  using Base::group, Base::params_, Base::rows_of, Base::shared_, Base::tile_, Base::turns_;
+  using Base::group, Base::params_, Base::rows_of, Base::shared_, Base::tile_;
   using Element = typename Config::Element;
   using Scores = Fragment<Config::kColumns>;
   // The scores outlive a hopeful softmax, so its probabilities need room beside those that P V is
   // reading. Where there is none, the softmax waits for P V and the other groups fill the gap.
-  static constexpr bool kHopes = !Config::kGeneral && !(Config::kTweak & 1);
   static constexpr bool kOverlapsValues =
-      !(Config::kTweak & 2) && (!kHopes || Config::kHeadV / 2 + Config::kColumns + 32 <= Config::kConsumerRegisters);
+      !Config::kHopes || Config::kHeadV / 2 + Config::kColumns + 32 <= Config::kConsumerRegisters;
 
  public:
-  using Base::Base;
+  TE_DEVICE ForwardConsumer(const Params& params, Storage<Config>& shared, int warp)
+      : Base(params, shared, warp), turns_(group()) {}
 
   TE_DEVICE void run() {
     for (;; ++item_) {
@@ -44,7 +44,8 @@ class ForwardConsumer : public Consumer<Config> {
  private:
   template <bool kOpensWork>
   TE_DEVICE void step(const Work& work, const LaneRows& rows, TileWalk<Config>& walk) {
-    const ScoreTile tile{params_, work, rows, walk.column(), walk.needs_mask()};
+    const ScoreTile tile{params_, work, rows, walk.column(), walk.needs_mask(group())};
+    const bool is_hidden = walk.is_hidden(group());
     walk.advance();
     // The block's very first step multiplies no real values, and its result is dropped.
     const bool has_previous = !kOpensWork || item_ > 0;
@@ -70,14 +71,13 @@ class ForwardConsumer : public Consumer<Config> {
     const OnlineSoftmax<Config> previous_softmax = softmax_;
     if (kOpensWork) softmax_ = {};
     Operand<Config::kColumns> probs;
-    bool moved = true;
-    if constexpr (kHopes && !kOpensWork) {
+    bool moved = !is_hidden;
+    if (is_hidden) {
+      probs = {};
+    } else if constexpr (Config::kHopes && !kOpensWork) {
       moved = softmax_.update_hopefully(tile, *this, scores, probs);
     } else {
       softmax_.update(tile, *this, scores, probs);
-      pin(probs);
-      // This never waits. Its branch stops ptxas from moving the next wait above the exponentials.
-      if (kOverlapsValues) shared_.works.wait(item_);
     }
     Base::release_bias();
 
@@ -117,6 +117,7 @@ class ForwardConsumer : public Consumer<Config> {
     shared_.works.release(item_ - 1);
   }
 
+  const Turns<Config::kGroups> turns_;
   uint32_t item_ = 0;  // works so far
   Fragment<Config::kHeadV> out_ = {};
   bool out_is_live_ = false;  // or else the next P V overwrites it

@@ -6,45 +6,38 @@ namespace te_attn::flash::sm90 {
 namespace {
 
 template <typename Features, int kGroups, int kColumns, typename Buffers>
-void add() {
+void add(Suits suits = Suits::kAny) {
   using Shape = Config<BuiltHeads, Features, Pass::kForward, kGroups, kColumns, Buffers>;
   add_to_catalogue<Shape, Storage<Shape>>(Family::kSm90,
-                                          attention_kernel<Shape, ForwardConsumer<Shape>>);
+                                          attention_kernel<Shape, ForwardConsumer<Shape>>, suits);
+}
+
+template <int kColumns, typename Buffers, typename... Variants>
+void add_each() {
+  (add<Variants, 2, kColumns, Buffers>(), ...);
 }
 
 template <int kHead>
 bool add_all() {
   if constexpr (kHead == 64) {
+    // The softmax sets the pace at this size, and a third group keeps it going.
+    add<Plain, 3, 128, Stages<3, 4, 4>>(Suits::kLongRows);
     add<Plain, 2, 128, Stages<3, 4, 4>>();
-    add<Plain, 3, 128, Stages<3, 4, 4>>();
-    add<Plain, 2, 128, Stages<3, 4, 4, 0, 4>>();
-    add<Plain, 3, 128, Stages<3, 4, 4, 0, 4>>();
-    add<Plain, 2, 128, Stages<3, 4, 4, 0, 2>>();
-    add<Plain, 3, 64, Stages<3, 4, 4>>();
-    add<Masked, 2, 128, Stages<3, 4, 4>>();
-    add<With<kDropout>, 2, 128, Stages<3, 4, 4>>();
-    add<With<kDropout>, 3, 64, Stages<3, 4, 4>>();
-    add<With<kBias>, 2, 128, Stages<2, 3, 3, 3>>();
-    add<With<kBias>, 3, 128, Stages<2, 2, 2, 2>>();
-    add<General, 2, 128, Stages<2, 3, 3, 3>>();
+    add<Plain, 3, 64, Stages<3, 6, 6>>();
+    add<Plain, 2, 64, Stages<4, 6, 6>>();
+    add<Masked, 3, 128, Stages<3, 4, 4>>(Suits::kLongRows);
+    add_each<128, Stages<3, 4, 4>, Masked, With<kSoftcap>, With<kAlibi>, With<kDropout>>();
+    add<With<kDropout>, 3, 64, Stages<3, 6, 6>>();
+    add_each<128, Stages<2, 3, 3, 3>, With<kBias>, General>();
   } else if constexpr (kHead == 128) {
-    add<Plain, 2, 128, Stages<3, 2, 2>>();
-    add<Plain, 2, 128, Stages<2, 3, 2>>();
-    add<Plain, 2, 128, Stages<3, 2, 2, 0, 1>>();
-    add<Plain, 2, 128, Stages<3, 2, 2, 0, 2>>();
-    add<Plain, 2, 128, Stages<3, 2, 2, 0, 4>>();
-    add<Masked, 2, 128, Stages<2, 3, 2>>();
-    add<With<kAlibi>, 2, 128, Stages<2, 3, 2>>();
-    add<General, 2, 128, Stages<1, 2, 2, 2>>();
+    add_each<128, Stages<3, 2, 2>, Plain, Masked, With<kSoftcap>, With<kAlibi>, With<kDropout>>();
+    add_each<128, Stages<1, 2, 2, 2>, With<kBias>, General>();
   } else if constexpr (kHead == 192) {
-    add<Plain, 2, 128, Stages<1, 2, 2>>();
-    add<General, 2, 64, Stages<1, 3, 3, 2>>();
+    add_each<128, Stages<1, 2, 2>, Plain, Masked>();
+    add_each<64, Stages<1, 3, 3, 2>, General>();
   } else {
-    add<Plain, 2, 64, Stages<1, 3, 2>>();
-    add<Plain, 2, 80, Stages<1, 2, 2>>();
-    add<Plain, 2, 64, Stages<1, 3, 2, 0, 1>>();
-    add<With<kSoftcap>, 2, 64, Stages<1, 3, 2>>();
-    add<General, 2, 64, Stages<1, 2, 2, 2>>();
+    add_each<64, Stages<1, 3, 2>, Plain, With<kSoftcap>>();
+    add_each<64, Stages<1, 2, 2, 2>, General>();
   }
   return true;
 }

@@ -157,7 +157,6 @@ class Producer {
     const OperandPair streamed = operand_pair<!kTransposed>(params_);
     const MappedRows first = streamed_rows(streamed.first, tile);
     const MappedRows second = streamed_rows(streamed.second, tile);
-    const int64_t index = scratch_index(params_, tile.work, tile.head, tile.column);
     const int stage = tile.number % Config::kFirstStages;
     Barrier& landed = shared_.first_ring.acquire(tile.number);
     if (!elect_one_lane()) return;
@@ -166,7 +165,8 @@ class Producer {
     first.copy_to(shared_.first[stage], maps_.first, landed);
     if constexpr (Config::kStreamsPairs) second.copy_to(shared_.second[stage], maps_.second, landed);
     if constexpr (kTransposed) {
-      load_statistics(shared_.statistics[stage], 0, Config::kColumns, index, landed);
+      load_statistics(shared_.statistics[stage], 0, Config::kColumns,
+                      scratch_index(params_, tile.work, tile.head, tile.column), landed);
     }
   }
 

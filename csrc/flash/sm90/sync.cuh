@@ -128,6 +128,12 @@ class Turns {
   int group_;
 };
 
+struct NoTurns {
+  TE_DEVICE explicit NoTurns(int) {}
+  TE_DEVICE void wait() const {}
+  TE_DEVICE void pass() const {}
+};
+
 template <int kGroups>
 TE_DEVICE void sync_consumers() {
   asm volatile("bar.sync 7, %0;" ::"n"(kGroups * kGroupThreads) : "memory");

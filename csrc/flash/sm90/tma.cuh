@@ -59,6 +59,11 @@ class MappedRows {
   int row_, shift_, offset_;
 };
 
+template <typename... Maps>
+TE_DEVICE void prefetch_maps(const Maps&... maps) {
+  for (const CUtensorMap* map : {&maps...}) asm volatile("prefetch.tensormap [%0];" ::"l"(map));
+}
+
 template <typename Tile>
 TE_DEVICE void copy_bias(Tile& tile, const CUtensorMap& map, int batch, int head, int query, int key,
                          Barrier& landed) {

@@ -28,25 +28,40 @@ class WorkQueue {
     }
   }
 
+  // Run by a whole warp.
   TE_DEVICE void produce(const Params& params) {
-    if (!elect_one_lane()) return;
     uint32_t index = blockIdx.x;
     for (uint32_t item = 0;; ++item) {
-      Barrier& published = ring_.acquire(item);
+      ring_.acquire(item);
       Work& work = works_[ring_.stage_of(item)];
-      describe_work<Config>(params, place_of(params, index), work);
-      published.arrive();
+      describe(params, index, work);
+      ring_.publish(item);
       if (!work.exists()) return;
       int* counter = params.schedule.next_work;
       // Taking works far ahead hides latency when they are short, and spoils the balance when long.
       const bool is_long = work.visited.end - work.visited.begin > kShortWork * Config::kColumns;
       if (counter && is_long && item > 0) ring_.wait_until_released(item - 1);
-      index = gridDim.x + (counter ? atomicAdd(counter, 1) : index);
+      if (lane_index() == 0) index = gridDim.x + (counter ? atomicAdd(counter, 1) : index);
     }
   }
 
  private:
-  static constexpr int kSlots = 4, kShortWork = 3;
+  TE_DEVICE static void describe(const Params& params, uint32_t index, Work& work) {
+    const auto on_lanes = [](int count, auto step) {
+      if (lane_index() < count) step(lane_index());
+      __syncwarp();
+    };
+    on_lanes(1, [&](int) { describe_place<Config>(params, place_of(params, index), work); });
+    if (!work.exists()) return;
+    on_lanes(2, [&](int lane) {
+      (lane ? work.columns : work.rows) = side_of(params, work.batch, lane != Config::kTransposed);
+    });
+    on_lanes(1, [&](int) { describe_columns<Config>(params, work); });
+    on_lanes(Config::kGroups, [&](int lane) { describe_group<Config>(params, work, lane); });
+  }
+
+  // A forward holds a work until the next is under way.
+  static constexpr int kSlots = Config::kPass == Pass::kForward ? 4 : 3, kShortWork = 3;
 
   Ring<kSlots> ring_;
   Work works_[kSlots];

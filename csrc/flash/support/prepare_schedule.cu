@@ -11,7 +11,7 @@ namespace {
 constexpr int kThreads = 256, kRowsPerBlock = 32;
 
 TE_DEVICE Side rows_of(const Params& params, int batch) {
-  return params.schedule.transposed ? keys_of(params, batch) : queries_of(params, batch);
+  return side_of(params, batch, params.schedule.transposed);
 }
 
 TE_DEVICE void list_tiles(const Params& params) {
@@ -26,7 +26,7 @@ TE_DEVICE void list_tiles(const Params& params) {
     int count = 0, columns = 0;
     if (batch < params.problem.batch) {
       count = ceil_div(rows_of(params, batch).real.end * schedule.packed_heads, schedule.tile_rows);
-      columns = (schedule.transposed ? queries_of(params, batch) : keys_of(params, batch)).real.end;
+      columns = side_of(params, batch, !schedule.transposed).real.end;
     }
     int first, total;
     Scan(scan).ExclusiveSum(count, first, total);

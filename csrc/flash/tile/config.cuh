@@ -22,7 +22,7 @@ struct TileConfig : HeadSizes, Features {
   static constexpr bool kHoles = Features::may_have(kMasks);
   static constexpr bool kGeneral = Features::may_have(kOddities);
   static constexpr bool kCanStageBias = false, kStoresByTma = false;
-  static constexpr int kTweak = 0;
+  static constexpr int kGroups = 1;
 
   // A backward pass holds two operands and streams two: the first of each pair has q's head size
   // and the second v's. Each gradient has the shape of the held operand that it belongs to.
@@ -37,12 +37,12 @@ struct TileConfig : HeadSizes, Features {
 };
 
 template <typename Config, typename Storage, typename... Arguments>
-void add_to_catalogue(Family family, void (*function)(Arguments...)) {
+void add_to_catalogue(Family family, void (*function)(Arguments...), Suits suits = Suits::kAny) {
   const bool half = std::is_same_v<typename Config::Element, __half>;
   catalogue().emplace_back(Kernel{reinterpret_cast<const void*>(function), family, Config::kPass,
                                   Config::kRequired, Config::kServed, half ? DType::kFloat16 : DType::kBFloat16,
                                   Config::kHeadQk, Config::kHeadV, Config::kRows, Config::kColumns,
-                                  Config::kThreads, sizeof(Storage), Config::kCanStageBias, Config::kStoresByTma});
+                                  Config::kThreads, sizeof(Storage), Config::kCanStageBias, Config::kStoresByTma, suits});
 }
 
 #ifdef TE_ATTN_ELEMENT

@@ -32,8 +32,7 @@ class OnlineSoftmax {
       float sums[2] = {0, 0};
       with_mask<Config, kColumns, true>(tile, [&](auto hide) {
         finish_scores(tile, bias, hide, scores);
-        constexpr bool kPoly = (Config::kTweak & 4) && std::is_empty_v<decltype(hide)>;
-        probs = exponentiate<kPoly>(tile, scores, max_, sums);
+        probs = exponentiate(tile, scores, max_, sums);
       });
       if (__all_sync(kAllLanes, sums[0] + sums[1] < kLargestSum)) {
         sum_[0] += sums[0], sum_[1] += sums[1];
@@ -121,22 +120,15 @@ class OnlineSoftmax {
       scores.for_each([&](float& score, int half, int) { score -= origin[half]; });
       origin[0] = origin[1] = 0;
     }
-    probs = exponentiate<false>(tile, scores, origin, sum_);
+    probs = exponentiate(tile, scores, origin, sum_);
   }
 
-  template <bool kPoly, int kColumns>
+  template <int kColumns>
   TE_DEVICE static Operand<kColumns> exponentiate(const ScoreTile& tile, Fragment<kColumns> scores,
                                                   const float (&origin)[2], float (&sums)[2]) {
     const float log2_unit = tile.params.constants.log2_unit;
     const float shift[2] = {origin[0] * log2_unit, origin[1] * log2_unit};
-    scores.for_each([&](float& score, int half, int offset) {
-      if (kPoly && half == 1 && offset % 2 == 1) {
-        const float u = __saturatef(fmaf(score, log2_unit * (1.f / 252), (126 - shift[half]) * (1.f / 252)));
-        const float t = fmaf(u, 252, 12582912.f - 126);
-        const float r = fmaf(u, 252, (12582912.f - 126) - t);
-        const float p = fmaf(fmaf(fmaf(0.05517167f, r, 0.24261112f), r, 0.69326099f), r, 0.99992807f);
-        score = __int_as_float(__float_as_int(p) + __float_as_int(t) * (1 << 23));
-      } else
+    scores.for_each([&](float& score, int half, int) {
       score = fast_exp2(fmaf(score, log2_unit, -shift[half]));
       sums[half] += score;
     });

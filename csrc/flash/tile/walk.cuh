@@ -24,8 +24,14 @@ class TileWalk {
   TE_DEVICE bool done() const { return column_ < begin_; }
   TE_DEVICE int column() const { return column_; }
 
-  TE_DEVICE bool needs_mask() const {
-    return (column_ < work_.unmasked.begin) | (column_ + kColumns > work_.unmasked.end) |
+  // These two speak of one group of the work's rows.
+  TE_DEVICE bool is_hidden(int group) const {
+    const Range& any = work_.reach[group].any;
+    return (column_ >= any.end) | (column_ + kColumns <= any.begin);
+  }
+  TE_DEVICE bool needs_mask(int group = 0) const {
+    const Range& all = work_.reach[group].all;
+    return (column_ < all.begin) | (column_ + kColumns > all.end) |
            (skips() && (partial_ & visible_ & -visible_));
   }
 

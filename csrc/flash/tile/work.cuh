@@ -29,8 +29,10 @@ struct Side : Span {
   }
 };
 
-TE_DEVICE Side side_of(const Extent& extent, const Rows& rows, const PaddingMap& padding,
-                       int batch) {
+TE_DEVICE Side side_of(const Params& params, int batch, bool keys) {
+  const Extent& extent = keys ? params.problem.kv : params.problem.q;
+  const Rows& rows = keys ? params.inputs.kv_rows : params.inputs.q_rows;
+  const PaddingMap& padding = keys ? params.kv_padding : params.q_padding;
   Side side{span_of(extent, rows, batch), extent.packed ? 0 : batch, 0, nullptr};
   if (padding.summaries) {
     const PaddingSummary summary = padding.summaries[batch];
@@ -42,11 +44,7 @@ TE_DEVICE Side side_of(const Extent& extent, const Rows& rows, const PaddingMap&
 }
 
 TE_DEVICE Side queries_of(const Params& params, int batch) {
-  return side_of(params.problem.q, params.inputs.q_rows, params.q_padding, batch);
-}
-
-TE_DEVICE Side keys_of(const Params& params, int batch) {
-  return side_of(params.problem.kv, params.inputs.kv_rows, params.kv_padding, batch);
+  return side_of(params, batch, false);
 }
 
 struct Place {
@@ -79,20 +77,28 @@ TE_DEVICE Place place_of(const Params& params, unsigned index) {
   return schedule.batch_fastest ? Place{minor, major, tile} : Place{major, minor, tile};
 }
 
+// What some of a work's rows see, an arbitrary mask aside.
+struct alignas(16) Reach {
+  Range any, all;  // the columns that one of them sees, and those that each of them sees
+};
+
 struct Work {
+  static constexpr int kMaxGroups = 3;
+
+
   int batch;  // -1 past the last work
   int head;   // the first query head
   int kv_head;
   int part;  // which of the schedule's `heads` this is
   int row;   // the first
-  Side rows, columns;
-  Band band;
   int diagonal;     // column row + diagonal is at distance 0
   int scratch_row;  // of the sequence's first query
-  Range visited;    // columns that some row sees, from the start of a tile
-  Range unmasked;   // columns that every row sees, an arbitrary mask aside
   float sink;
+  Side rows, columns;
+  Band band;
+  Range visited;    // columns that some row sees, from the start of a tile
   uint64_t seed;
+  Reach reach[kMaxGroups];  // of each group of rows that is computed apart
 
   TE_DEVICE bool exists() const { return batch >= 0; }
 };
@@ -103,54 +109,73 @@ TE_DEVICE Range split_of(Range columns, int tile_columns, int split, int splits)
   return columns.within({columns.begin + split * share, columns.begin + (split + 1) * share});
 }
 
+// A work is described in four steps, each from what the ones before left in it. Its sides come
+// second: a scheduler reads them on two lanes at once.
 template <typename Config>
-TE_DEVICE void describe_work(const Params& params, Place place, Work& work) {
-  constexpr bool kTransposed = Config::kTransposed, kDecodes = Config::kPass == Pass::kDecode;
+TE_DEVICE void describe_place(const Params& params, Place place, Work& work) {
   work.batch = place.batch;
   if (place.batch < 0) return;
   const Schedule& schedule = params.schedule;
-  const int packed_heads = kDecodes ? schedule.packed_heads : 1;
-  const int head = kDecodes      ? place.head / schedule.splits * packed_heads
-                   : kTransposed ? place.head * schedule.heads_per_work
-                                 : place.head;
-  const int row = place.tile * Config::kRows;
+  const int head = Config::kPass == Pass::kDecode ? place.head / schedule.splits * schedule.packed_heads
+                   : Config::kTransposed          ? place.head * schedule.heads_per_work
+                                                  : place.head;
   work.head = head;
   work.kv_head = static_cast<unsigned>(head) / params.group;
   work.part = place.head;
-  work.row = row;
+  work.row = place.tile * Config::kRows;
   if (Config::kPass == Pass::kForward) work.sink = sink_of(params, head);
   if (Config::has(kDropout, params.features)) work.seed = *params.inputs.seed.at<uint64_t>(0);
+}
 
-  Side &rows = work.rows, &columns = work.columns;
-  Side &queries = kTransposed ? columns : rows, &keys = kTransposed ? rows : columns;
-  // A producer warp has few registers, so each side goes to memory before the next is read.
-  queries = queries_of(params, place.batch);
-  asm volatile("" ::: "memory");
-  keys = keys_of(params, place.batch);
-  asm volatile("" ::: "memory");
-  work.scratch_row = QueryScratch::first_row(params.problem, place.batch, queries);
-
-  const Sequence sequence{queries, keys};
-  const Band band = kTransposed ? sequence.queries_of_keys(params.problem)
-                                : sequence.keys_of_queries(params.problem);
-  work.band = band;
-  work.diagonal = (kTransposed ? -1 : 1) * sequence.diagonal(params.problem);
-
-  const Range tile{row / packed_heads, ceil_div(row + Config::kRows, packed_heads)};
-  const Range real = tile.within(rows.real);
-  Range visited = band.seen_by_any(real), unmasked = band.seen_by_all(real);
-  if (real.empty() || visited.empty()) visited = unmasked = {0, 0};
-  visited.begin -= static_cast<unsigned>(visited.begin) % Config::kColumns;
-  if constexpr (kDecodes) {
-    visited = split_of(visited, Config::kColumns, place.head % schedule.splits, schedule.splits);
-  }
-  unmasked.begin = larger(unmasked.begin, columns.solid_from);
+// Of `count` of the work's rows, from `first` on.
+template <typename Config>
+TE_DEVICE Reach reach_of(const Params& params, const Work& work, int first, int count) {
+  const int packed = Config::kPass == Pass::kDecode ? params.schedule.packed_heads : 1;
+  const Range rows{(work.row + first) / packed, ceil_div(work.row + first + count, packed)};
+  const Range real = rows.within(work.rows.real);
+  Reach reach{work.band.seen_by_any(real), work.band.seen_by_all(real)};
+  if (real.empty() || reach.any.empty()) return {};
+  reach.all.begin = larger(reach.all.begin, work.columns.solid_from);
   // Elsewhere a row that is not real spoils only itself, but dq sums over the rows.
-  if (Config::kSumsDq && (tile.begin < rows.solid_from || tile.end > rows.real.end)) {
-    unmasked = {0, 0};
+  if (Config::kSumsDq && (rows.begin < work.rows.solid_from || rows.end > work.rows.real.end)) {
+    reach.all = {0, 0};
+  }
+  return reach;
+}
+
+template <typename Config>
+TE_DEVICE void describe_columns(const Params& params, Work& work) {
+  constexpr bool kTransposed = Config::kTransposed;
+  const Problem& problem = params.problem;
+  const Sequence sequence{kTransposed ? work.columns : work.rows,
+                          kTransposed ? work.rows : work.columns};
+  work.scratch_row = QueryScratch::first_row(problem, work.batch, sequence.q);
+  work.band = kTransposed ? sequence.queries_of_keys(problem) : sequence.keys_of_queries(problem);
+  work.diagonal = (kTransposed ? -1 : 1) * sequence.diagonal(problem);
+
+  Range visited = reach_of<Config>(params, work, 0, Config::kRows).any;
+  visited.begin -= static_cast<unsigned>(visited.begin) % Config::kColumns;
+  if constexpr (Config::kPass == Pass::kDecode) {
+    const int splits = params.schedule.splits;
+    visited = split_of(visited, Config::kColumns, work.part % splits, splits);
   }
   work.visited = visited;
-  work.unmasked = unmasked;
+}
+
+template <typename Config>
+TE_DEVICE void describe_group(const Params& params, Work& work, int group) {
+  constexpr int kCount = Config::kRows / Config::kGroups;
+  work.reach[group] = reach_of<Config>(params, work, group * kCount, kCount);
+}
+
+template <typename Config>
+TE_DEVICE void describe_work(const Params& params, Place place, Work& work) {
+  describe_place<Config>(params, place, work);
+  if (!work.exists()) return;
+  work.rows = side_of(params, work.batch, Config::kTransposed);
+  work.columns = side_of(params, work.batch, !Config::kTransposed);
+  describe_columns<Config>(params, work);
+  describe_group<Config>(params, work, 0);
 }
 
 // The two rows that a lane holds, with their query heads and those heads' ALiBi slopes.
