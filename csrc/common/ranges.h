@@ -43,7 +43,9 @@ struct Band {
   Range columns;
   int low, high;
 
-  TE_HOST_DEVICE Range seen_by(int row) const { return columns.within({row + low, row + high + 1}); }
+  TE_HOST_DEVICE Range seen_by(int row) const {
+    return columns.within({row + low, row + high + 1});
+  }
   TE_HOST_DEVICE Range seen_by_any(Range rows) const {
     return columns.within({rows.begin + low, rows.end + high});
   }

@@ -1,7 +1,6 @@
 #include "flash/attention.h"
 
 #include "common/dropout.h"
-#include "flash/dev.h"
 #include "flash/dispatch.h"
 #include "flash/schedule.h"
 
@@ -64,7 +63,7 @@ Params prepare_params(const Call& call, const Problem& problem, const Inputs& in
   if (problem.dropout == 0) params.inputs.seed = {};
   params.group = problem.heads / problem.kv_heads;
   params.constants = constants_for(problem, inputs, outputs);
-  params.features = features_of(params) | dev("FEATURES", 0);
+  params.features = features_of(params);
   const bool *q_padding = inputs.q_rows.padding, *kv_padding = inputs.kv_rows.padding;
   if (q_padding) params.q_padding = map_padding(call, q_padding, problem.batch, problem.q.rows);
   if (kv_padding == q_padding && problem.kv.rows == problem.q.rows) {
@@ -103,7 +102,8 @@ QueryScratch allocate_query_scratch(const Call& call, const Params& params, int 
   return scratch;
 }
 
-void run_pass(const Call& call, Params& params, CatalogueEntry& kernel, const Leftovers& leftovers) {
+void run_pass(const Call& call, Params& params, CatalogueEntry& kernel,
+              const Leftovers& leftovers) {
   params.schedule = schedule_for(call, params, kernel);
   if (params.schedule.splits > 1) {
     params.parts = allocate_parts(call, params.problem, params.schedule.splits);
@@ -155,8 +155,9 @@ void forward(const Call& call, const Problem& problem, const Inputs& inputs,
   if (params.parts.out) merge_splits(call, params);
 }
 
-void backward(const Call& call, const Problem& problem, const Inputs& inputs, const Outputs& outputs,
-              const Tensor& dout, const Tensor& dlse, const Gradients& gradients) {
+void backward(const Call& call, const Problem& problem, const Inputs& inputs,
+              const Outputs& outputs, const Tensor& dout, const Tensor& dlse,
+              const Gradients& gradients) {
   Params params = prepare_params(call, problem, inputs, outputs);
   params.dout = dout;
   params.dlse = dlse;

@@ -26,7 +26,8 @@ void bind(py::module_& module) {
       .def(py::init([](int device, int multiprocessors, int shared_limit, bool is_hopper,
                        bool uses_sm90, bool long_rows, bool one_pass) {
              const Family family = uses_sm90 ? Family::kSm90 : Family::kSm80;
-             return Target{device, multiprocessors, shared_limit, is_hopper, family, long_rows, one_pass};
+             return Target{device, multiprocessors, shared_limit, is_hopper,
+                           family, long_rows,       one_pass};
            }),
            py::arg("device"), py::arg("multiprocessors"), py::arg("shared_limit"),
            py::arg("is_hopper"), py::arg("uses_sm90"), py::arg("long_rows"), py::arg("one_pass"));

@@ -1,6 +1,5 @@
 #include "flash/dispatch.h"
 
-#include "flash/dev.h"
 #include "flash/sm90/tensor_maps.h"
 
 namespace te_attn::flash {
@@ -15,7 +14,10 @@ Family family_for(const Call& call, const Params& params, Pass pass) {
 // The head size of q in the smallest kernels that hold the problem's.
 int head_class(const Problem& problem) {
   const int widest = larger(problem.head_qk, problem.head_v);
-  return widest <= 64 ? 64 : widest <= 128 ? 128 : widest <= 192 && problem.head_v <= 128 ? 192 : 256;
+  return widest <= 64                             ? 64
+         : widest <= 128                          ? 128
+         : widest <= 192 && problem.head_v <= 128 ? 192
+                                                  : 256;
 }
 
 void allow_shared_memory(CatalogueEntry& kernel, int device) {
@@ -36,19 +38,15 @@ CatalogueEntry* find_kernel(const Call& call, const Params& params, Pass pass) {
   if (family == Family::kSm90 && params.inputs.bias && !sm90::can_map_bias(params)) {
     features |= kOddities;
   }
-  int skip = dev("P" + std::to_string(static_cast<int>(pass)), 0);
-  CatalogueEntry* fallback = nullptr;
   for (CatalogueEntry& kernel : catalogue()) {
     if (kernel.pass == pass && kernel.family == family && kernel.head_qk == head &&
-        kernel.dtype == params.problem.dtype && !(features & ~kernel.served_features) &&
-        !(kernel.required_features & ~features) &&
-        (kernel.suits == Suits::kAny || dev("LONG", call.target.long_rows)) &&
+        kernel.dtype == params.problem.dtype && kernel.serves(features) &&
+        (kernel.suits == Suits::kAny || call.target.long_rows) &&
         kernel.shared_bytes <= call.target.shared_limit) {
-      if (!fallback) fallback = &kernel;
-      if (skip-- == 0) return &kernel;
+      return &kernel;
     }
   }
-  return fallback;
+  return nullptr;
 }
 
 CatalogueEntry& require_kernel(const Call& call, const Params& params, Pass pass) {

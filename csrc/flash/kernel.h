@@ -47,6 +47,10 @@ struct Kernel {
   int threads, shared_bytes;
   bool can_stage_bias, stores_by_tma;
   Suits suits;
+
+  bool serves(unsigned features) const {
+    return !(features & ~served_features) && !(required_features & ~features);
+  }
 };
 
 struct CatalogueEntry : Kernel {

@@ -7,9 +7,10 @@
 
 namespace te_attn::flash {
 
-// Scores stay in the unit of the raw product for as long as they can, so that scaling costs nothing.
+// Scores stay in the unit of the raw product for as long as they can, so that scaling costs
+// nothing.
 struct ScoreConstants {
-  float cap_input;     // scale / softcap, or 0 with no softcap
+  float cap_input;       // scale / softcap, or 0 with no softcap
   float product_weight;  // of the capped product, against a bias
   float factor;          // what the sum of the two must be multiplied by at once; nearly always 1
   float unit;            // what a finished score is worth

@@ -1,11 +1,11 @@
 #include "flash/schedule.h"
-#include "flash/dev.h"
 
 namespace te_attn::flash {
 namespace {
 
 // Data that every multiprocessor reads is kept in both halves of the L2 cache.
 constexpr int kCacheBytes = 16 << 20;
+constexpr int kMinSectionWaves = 2;  // or a section's long tiles would leave the device idle
 constexpr int kMinSplitKeys = 256, kDecodeBlocksPerSm = 8;
 
 bool is_ragged(const Rows& rows) { return rows.cu_seqlens || rows.padding; }
@@ -40,7 +40,8 @@ int decode_splits(const Target& target, const Params& params, const Kernel& kern
                           larger(keys / kMinSplitKeys, 1));
 }
 
-void assign_heads(const Call& call, const Params& params, const Kernel& kernel, Schedule& schedule) {
+void assign_heads(const Call& call, const Params& params, const Kernel& kernel,
+                  Schedule& schedule) {
   const Problem& problem = params.problem;
   if (kernel.pass == Pass::kDecode) {
     schedule.packed_heads = params.group;
@@ -66,9 +67,9 @@ void order_works(const Call& call, const Params& params, const Kernel& kernel, S
   const int sum_bytes = sums_dq(kernel.pass) ? 4 * problem.head_qk : 0;
   const int column_bytes =
       (2 * (problem.head_qk + problem.head_v) + sum_bytes) * schedule.heads_per_work;
-  if (uneven || dev("EVEN", 0)) {
-    schedule.cached_columns = (dev("L2", 16) << 20) / column_bytes;
-    schedule.min_section_works = dev("MINSEC", 2) * call.target.multiprocessors;
+  if (uneven) {
+    schedule.cached_columns = kCacheBytes / column_bytes;
+    schedule.min_section_works = kMinSectionWaves * call.target.multiprocessors;
   }
   if (kernel.pass == Pass::kDecode) schedule.sharing_heads = schedule.heads;
 
@@ -84,7 +85,8 @@ void order_works(const Call& call, const Params& params, const Kernel& kernel, S
     schedule.section_heads =
         schedule.section_heads_for(schedule.heads * problem.batch, schedule.tiles, columns);
   }
-  if (kernel.family == Family::kSm90 && (uneven || dev("DYN", 0)) && schedule.max_works > call.target.multiprocessors) {
+  if (kernel.family == Family::kSm90 && uneven &&
+      schedule.max_works > call.target.multiprocessors) {
     schedule.next_work = schedule.list ? schedule.listed + 1 : call.allocate<int>(1);
   }
 }

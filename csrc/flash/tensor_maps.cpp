@@ -98,7 +98,8 @@ TensorMaps encode_tensor_maps(const Params& params, const Kernel& kernel) {
       maps.second_result = map_rows(results.second, kHeldBoxRows);
     }
   }
-  if (params.stages_bias) maps.bias = map_bias(inputs.bias, transposed ? kernel.columns : kernel.rows);
+  if (params.stages_bias)
+    maps.bias = map_bias(inputs.bias, transposed ? kernel.columns : kernel.rows);
   return maps;
 }
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Callable
 from typing import NamedTuple
@@ -9,8 +10,7 @@ from typing import NamedTuple
 from te_attn._device import Device
 from te_attn._problem import Problem
 
-_KEY_TILE = 128
-_LONG_ROW_KEYS = 1000
+_TILE, _TALL_TILE = 128, 192  # rows
 _CACHE_BYTES = 12 << 20  # of the queries' side that one block may stream and still find in L2
 _MOST_PART_BYTES = 1 << 30
 SWITCH_CHOICES = {
@@ -50,7 +50,7 @@ def plan(problem: Problem, device: Device, switches: Switches) -> Plan:
         shared_limit = min(shared_limit, 1024 * int(shared_kb))
     one_pass = backward == "one_pass" if backward else _one_pass_pays(problem, uses_sm90)
     one_pass &= not problem.deterministic
-    long_rows = _keys_per_query(problem) >= _LONG_ROW_KEYS
+    long_rows = _has_long_rows(problem, device)
     return Plan(uses_sm90, shared_limit, long_rows, one_pass, _key_parts(problem, device, one_pass))
 
 
@@ -71,6 +71,15 @@ def _keys_per_query(problem: Problem) -> float:
     before = keys / 2 if left < 0 else min(left, keys / 2)
     after = keys / 2 if right < 0 else min(right, keys / 2)
     return before + after
+
+
+def _has_long_rows(problem: Problem, device: Device) -> bool:
+    """Whether the largest tiles would be mostly full, and enough of them to fill the device."""
+    tiles, tall_tiles = (math.ceil(problem.seq_q / rows) for rows in (_TILE, _TALL_TILE))
+    # Lengths that vary leave either size about as full.
+    fit = problem.padding != "none" or tall_tiles * _TALL_TILE <= 1.15 * tiles * _TILE
+    many = tall_tiles * problem.batch * problem.heads >= 2 * device.multiprocessors
+    return fit and many and min(_keys_per_query(problem), problem.seq_q) >= 400
 
 
 def _one_pass_pays(problem: Problem, uses_sm90: bool) -> bool:
@@ -96,12 +105,13 @@ def _fewest_parts(problem: Problem, suffice: Callable[[int], bool]) -> int:
 
 def _parts_for_cache(problem: Problem) -> int:
     """Additions to dq that miss the L2 cache make the one-pass backward half as slow again."""
-    group_bytes = problem.heads // problem.kv_heads * problem.seq_q * 8 * problem.head_qk
+    rows = min(problem.seq_q, 2 * _keys_per_query(problem))  # that see one key
+    group_bytes = problem.heads // problem.kv_heads * rows * 8 * problem.head_qk
     return _fewest_parts(problem, lambda parts: group_bytes <= parts * _CACHE_BYTES)
 
 
 def _key_parts(problem: Problem, device: Device, one_pass: bool) -> int:
-    tiles = problem.kv_heads * max(_keys(problem) // _KEY_TILE, problem.batch)
+    tiles = problem.kv_heads * max(_keys(problem) // _TILE, problem.batch)
     for_balance = _fewest_parts(problem, lambda parts: tiles * parts >= 3 * device.multiprocessors)
     has_kernel = one_pass and max(problem.head_qk, problem.head_v) <= 128
     return max(for_balance, _parts_for_cache(problem) if has_kernel else 1)

@@ -125,10 +125,9 @@ __global__ void __launch_bounds__(Config::kThreads, Config::kBlocksPerSm)
         if constexpr (!kTransposed) {
           row_statistics.load(shared.statistics[0], Config::strip_row(strip) + lane_row());
         }
-        differentiate_scores<Config>(
-            {params, work, rows[strip], column, needs_mask},
-            pick<kTransposed>(shared.statistics[stage], row_statistics),
-            GlobalBias<Config>{}, probs[strip], grads[strip], [] {});
+        differentiate_scores<Config>({params, work, rows[strip], column, needs_mask},
+                                     pick<kTransposed>(shared.statistics[stage], row_statistics),
+                                     GlobalBias<Config>{}, probs[strip], grads[strip], [] {});
         packed_probs[strip] = to_operand<Element>(probs[strip]);
         packed_grads[strip] = to_operand<Element>(grads[strip]);
         if constexpr (Config::kSumsDq) {

@@ -5,7 +5,8 @@
 namespace te_attn::flash::sm80 {
 namespace {
 
-template <typename Features, Pass kPass, int kWarps, int kStrips, int kColumns, int kBlocksPerSm = 1>
+template <typename Features, Pass kPass, int kWarps, int kStrips, int kColumns,
+          int kBlocksPerSm = 1>
 void add() {
   using Shape = Config<BuiltHeads, Features, kPass, kWarps, kStrips, kColumns, kBlocksPerSm>;
   if constexpr (kPass == Pass::kDbias) {

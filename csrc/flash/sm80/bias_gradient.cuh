@@ -11,7 +11,7 @@ namespace te_attn::flash::sm80 {
 
 template <typename Config>
 struct BiasGradientStorage {
-  static constexpr int kListed = 16;
+  static constexpr int kListed = 8;
 
   struct Stage {
     SharedTile<Config::kRows, Config::kHeadQk> q;
@@ -77,7 +77,8 @@ TE_DEVICE void copy_contributor(const Params& params, const Work& work, int stag
   copy_operand<Config>(tiles.k, params.inputs.k, work.columns, work.kv_head, work.visited.begin);
   copy_operand<Config>(tiles.dout, params.dout, work.rows, work.head, work.row);
   copy_operand<Config>(tiles.v, params.inputs.v, work.columns, work.kv_head, work.visited.begin);
-  copy_statistics(shared.statistics[stage], params, scratch_index(params, work, work.head, work.row));
+  copy_statistics(shared.statistics[stage], params,
+                  scratch_index(params, work, work.head, work.row));
 }
 
 // Some columns of the block's tile of the bias, which is the same for every contributor.
@@ -118,7 +119,8 @@ TE_DEVICE void add_contribution(Fragment<Config::kColumns>& sums,
     const bool needs_mask =
         params.mask || column < work.reach[0].all.begin || column + kWidth > work.reach[0].all.end;
     differentiate_scores<Config>({params, work, rows, column, needs_mask}, statistics,
-                                 HeldBias<Config::kColumns>{bias, first}, probs[0], grads[0], [] {});
+                                 HeldBias<Config::kColumns>{bias, first}, probs[0], grads[0],
+                                 [] {});
     grads[0].for_each([&](float grad, int half, int offset) {
       if (real[half]) sums.at(half, first + offset) += grad;
     });
@@ -151,7 +153,7 @@ TE_DEVICE void store_in_chunks(const Fragment<Config::kColumns>& sums, const Par
 // Writes the tile, summed along any axis on which the gradient has size 1.
 template <typename Config>
 TE_DEVICE void store_by_element(Fragment<Config::kColumns>& sums, const Params& params,
-                                   const Contributors& from) {
+                                const Contributors& from) {
   auto& shared = shared_storage<BiasGradientStorage<Config>>().sums;
   sums.for_each([&](float sum, int half, int offset) {
     shared[Config::strip_row(0) + lane_row() + 8 * half][lane_column() + offset] = sum;
@@ -195,7 +197,9 @@ __global__ void __launch_bounds__(Config::kThreads, Config::kBlocksPerSm)
   Work origin;
   origin.batch = from.axis[0].begin, origin.head = from.axis[1].begin;
   const int row = from.axis[2].begin * Config::kRows + Config::strip_row(0) + lane_row();
-  const ScoreTile own{params, origin, {{row, row + 8}, {origin.head, origin.head}},
+  const ScoreTile own{params,
+                      origin,
+                      {{row, row + 8}, {origin.head, origin.head}},
                       from.axis[3].begin * Config::kColumns};
   Fragment<Config::kColumns> sums = {}, bias = {};
   bool has_bias = false;

@@ -75,8 +75,8 @@ class RowSource {
     const Element* source = origin_ + (first_row + row) * stride_ + column;
     TE_UNROLL
     for (int down = 0; down < Tile::kRows; down += kStep, source += kStep * stride_) {
-      const uint32_t target = tile.address() + Tile::offset_of(row + down % 8, column) +
-                              down / 8 * 8 * kSlabRowBytes;
+      const uint32_t target =
+          tile.address() + Tile::offset_of(row + down % 8, column) + down / 8 * 8 * kSlabRowBytes;
       TE_UNROLL
       for (int slab = 0; slab < Tile::kSlabs; ++slab) {
         copy_chunk(target + slab * Tile::kSlabBytes, source + slab * kSlabColumns);

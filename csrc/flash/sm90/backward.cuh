@@ -61,7 +61,8 @@ class BackwardConsumer : public Consumer<Config> {
       await_held(work, item);
 
       const int heads = kTransposed ? params_.schedule.heads_per_work : 1;
-      for (int head = work.head; head < work.head + heads; ++head) {
+      for (int index = 0; index < heads; ++index) {
+        const int head = work.head + index;
         const LaneRows rows = rows_of(work, head);
         for (TileWalk<Config> walk(params_, work, head); !walk.done(); walk.advance(), ++tile_) {
           if (!Config::kSumsDq && walk.is_hidden(group())) {
@@ -82,7 +83,8 @@ class BackwardConsumer : public Consumer<Config> {
 
   TE_DEVICE void await_held(const Work& work, uint32_t item) {
     shared_.held_ring[group()].wait(item);
-    if constexpr (!kTransposed) row_statistics_.load(shared_.statistics[held_stage_], row_in_tile());
+    if constexpr (!kTransposed)
+      row_statistics_.load(shared_.statistics[held_stage_], row_in_tile());
     if constexpr (Config::kSumsDq) {
       shared_.held_ring[1 - group()].wait(item);
       const int row = work.row + group() * kGroupRows;
@@ -142,7 +144,8 @@ class BackwardConsumer : public Consumer<Config> {
     } else {
       packed_probs = to_operand<Element>(probs);
       turns_.wait();
-      if constexpr (Config::kSecondGradient) multiply<Element>(second_gradient_, packed_probs, second);
+      if constexpr (Config::kSecondGradient)
+        multiply<Element>(second_gradient_, packed_probs, second);
       if constexpr (Config::kFirstGradient) multiply<Element>(first_gradient_, packed_grads, first);
       if constexpr (Config::kSumsDq) fence_async_proxy();
       turns_.pass();

@@ -6,14 +6,14 @@ namespace te_attn::flash::sm90 {
 namespace {
 
 template <typename Shape>
-void add() {
+void add(Suits suits) {
   add_to_catalogue<Shape, Storage<Shape>>(Family::kSm90,
-                                          attention_kernel<Shape, BackwardConsumer<Shape>>);
+                                          attention_kernel<Shape, BackwardConsumer<Shape>>, suits);
 }
 
 template <Pass kPass, int kColumns, typename Buffers, typename... Variants>
-void add_each() {
-  (add<Config<BuiltHeads, Variants, kPass, 2, kColumns, Buffers>>(), ...);
+void add_each(Suits suits = Suits::kAny) {
+  (add<Config<BuiltHeads, Variants, kPass, 2, kColumns, Buffers>>(suits), ...);
 }
 
 // The variants that read no bias, and so have room for more buffers.
@@ -27,12 +27,8 @@ bool add_all() {
   if constexpr (kHead == 64) {
     add_each<Pass::kDqDkDv, 128, Stages<2, 2, 2>, Plain, Masked, With<kAlibi>, With<kDropout>>();
     add_unbiased<Pass::kDq, 128, Stages<3, 3, 3>>();
-    add_each<Pass::kDq, 128, Stages<2, 2, 2, 2>, With<kBias>>();
-    add<Config<BuiltHeads, With<kBias>, Pass::kDq, 3, 64, Stages<2, 3, 3, 3>>>();
-    add_each<Pass::kDq, 64, Stages<3, 6, 6>, Plain>();
-    add<Config<BuiltHeads, Plain, Pass::kDq, 3, 64, Stages<2, 6, 6>>>();
-    add_each<Pass::kDq, 128, Stages<2, 2, 2, 2>, General>();
-    add_each<Pass::kDkDv, 128, Stages<3, 3, 3>, Plain>();
+    add_each<Pass::kDq, 128, Stages<2, 2, 2, 2>, With<kBias>, General>();
+    add_each<Pass::kDkDv, 128, Stages<3, 3, 3>, Plain>(Suits::kLongRows);
     add_unbiased<Pass::kDkDv, 64, Stages<3, 4, 4>>();
     add_each<Pass::kDkDv, 64, Stages<2, 4, 4, 4>, With<kBias>, General>();
   } else if constexpr (kHead == 128) {

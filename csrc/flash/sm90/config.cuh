@@ -17,7 +17,8 @@ struct Stages {
 
 template <typename HeadSizes, typename Features, Pass kPass, int kGroupCount, int kColumns,
           typename Buffers>
-struct Config : TileConfig<HeadSizes, Features, kPass, kGroupRows * kGroupCount, kColumns>, Buffers {
+struct Config : TileConfig<HeadSizes, Features, kPass, kGroupRows * kGroupCount, kColumns>,
+                Buffers {
   static constexpr int kGroups = kGroupCount, kThreads = (kGroups + 1) * kGroupThreads;
   static constexpr int kConsumerWarps = kGroups * kGroupWarps;
   static constexpr bool kCanStageBias = Buffers::kBiasStages > 0;
@@ -30,8 +31,13 @@ struct Config : TileConfig<HeadSizes, Features, kPass, kGroupRows * kGroupCount,
   // Whether the forward's softmax skips the maxima. At the largest head size it is hidden anyway.
   static constexpr bool kHopes =
       !Features::may_have(kOddities) && (HeadSizes::kHeadV < 256 || Features::kRequired);
-  static constexpr int kProducerRegisters = kGroups == 2 ? 24 : 32;
-  static constexpr int kConsumerRegisters = kGroups == 2 ? 240 : 160;
+  // Offered 240, ptxas loads so far ahead in the widest one-pass tile that it spills.
+  static constexpr int kConsumerRegisters = kGroups == 3                      ? 160
+                                            : sums_dq(kPass) && kColumns > 64 ? 232
+                                                                              : 240;
+  // What is left of those that the block was started with.
+  static constexpr int kProducerRegisters =
+      (kGroups == 3 ? 512 : 504) - kGroups * kConsumerRegisters;
 };
 
 }  // namespace te_attn::flash::sm90

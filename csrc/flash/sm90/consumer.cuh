@@ -60,7 +60,7 @@ class Consumer {
 
   const Params& params_;
   Storage<Config>& shared_;
-  const int warp_;  // among the consumers
+  const int warp_;     // among the consumers
   uint32_t tile_ = 0;  // streamed tiles so far
 };
 

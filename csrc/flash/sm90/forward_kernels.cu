@@ -23,11 +23,8 @@ bool add_all() {
     // The softmax sets the pace at this size, and a third group keeps it going.
     add<Plain, 3, 128, Stages<3, 4, 4>>(Suits::kLongRows);
     add<Plain, 2, 128, Stages<3, 4, 4>>();
-    add<Plain, 3, 64, Stages<3, 6, 6>>();
-    add<Plain, 2, 64, Stages<4, 6, 6>>();
     add<Masked, 3, 128, Stages<3, 4, 4>>(Suits::kLongRows);
     add_each<128, Stages<3, 4, 4>, Masked, With<kSoftcap>, With<kAlibi>, With<kDropout>>();
-    add<With<kDropout>, 3, 64, Stages<3, 6, 6>>();
     add_each<128, Stages<2, 3, 3, 3>, With<kBias>, General>();
   } else if constexpr (kHead == 128) {
     add_each<128, Stages<3, 2, 2>, Plain, Masked, With<kSoftcap>, With<kAlibi>, With<kDropout>>();

@@ -96,7 +96,8 @@ class Producer {
   }
 
   TE_DEVICE MappedRows held_rows(const Tensor& tensor, const Work& work, int group) const {
-    return {tensor, work.rows, kTransposed ? work.kv_head : work.head, work.row + group * kGroupRows};
+    return {tensor, work.rows, kTransposed ? work.kv_head : work.head,
+            work.row + group * kGroupRows};
   }
 
   TE_DEVICE void prefetch_held(const Work& work) const {
@@ -117,9 +118,11 @@ class Producer {
     landed.arrive_expecting(Shared::HeldFirst::kBytes +
                             Shared::kHoldsSecond * Shared::HeldSecond::kBytes +
                             kHoldsStatistics * statistics_bytes(kGroupRows));
-    held_rows(held.first, work, group).copy_to(shared_.held_first[stage][group], maps_.held_first, landed);
+    held_rows(held.first, work, group)
+        .copy_to(shared_.held_first[stage][group], maps_.held_first, landed);
     if constexpr (Shared::kHoldsSecond) {
-      held_rows(held.second, work, group).copy_to(shared_.held_second[stage][group], maps_.held_second, landed);
+      held_rows(held.second, work, group)
+          .copy_to(shared_.held_second[stage][group], maps_.held_second, landed);
     }
     if constexpr (kHoldsStatistics) {
       load_statistics(shared_.statistics[stage], group * kGroupRows, kGroupRows,
@@ -163,7 +166,8 @@ class Producer {
     landed.arrive_expecting(Shared::First::kBytes + Config::kStreamsPairs * Shared::Second::kBytes +
                             kTransposed * statistics_bytes(Config::kColumns));
     first.copy_to(shared_.first[stage], maps_.first, landed);
-    if constexpr (Config::kStreamsPairs) second.copy_to(shared_.second[stage], maps_.second, landed);
+    if constexpr (Config::kStreamsPairs)
+      second.copy_to(shared_.second[stage], maps_.second, landed);
     if constexpr (kTransposed) {
       load_statistics(shared_.statistics[stage], 0, Config::kColumns,
                       scratch_index(params_, tile.work, tile.head, tile.column), landed);

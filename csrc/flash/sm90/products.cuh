@@ -35,7 +35,8 @@ TE_DEVICE void pin(Fragment<kColumns>& fragment) {
 template <int kColumns>
 TE_DEVICE void pin(Operand<kColumns>& operand) {
   TE_UNROLL
-  for (int i = 0; i < kColumns / 4; ++i) asm volatile("" : "+r"(operand.step[i / 4][i % 4])::"memory");
+  for (int i = 0; i < kColumns / 4; ++i)
+    asm volatile("" : "+r"(operand.step[i / 4][i % 4])::"memory");
 }
 
 // ptxas would give a plain copy the registers of its source, and then find them written while a
@@ -86,7 +87,8 @@ TE_DEVICE void multiply(Fragment<Right::kColumns>& sums, Operand<Right::kRows>& 
   end_product();
 }
 
-// sums (+)= left^T * right, for one slab of each, as part of a product that the caller begins and ends.
+// sums (+)= left^T * right, for one slab of each, as part of a product that the caller begins and
+// ends.
 template <typename Element, typename Slab>
 TE_DEVICE void add_transpose_times(Fragment<kSlabColumns>& sums, const Slab& left,
                                    const Slab& right, bool adds) {

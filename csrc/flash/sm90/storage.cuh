@@ -31,7 +31,7 @@ struct Storage {
   Bias bias[Config::kBiasStages];
   Grads grads[Config::kSumsDq ? 2 : 0][kGroups];
   float4 dq[Config::kSumsDq ? Config::kConsumerWarps : 0][kSlabColumns / 8][32];
-  SharedStatistics<Config> statistics[kTransposed                     ? Config::kFirstStages
+  SharedStatistics<Config> statistics[kTransposed                  ? Config::kFirstStages
                                       : Config::kPass == Pass::kDq ? Config::kHeldStages
                                                                    : 0];
   MappedRows result_rows[Config::kHeldStages][kGroups][2];  // where each held buffer's result goes
@@ -43,7 +43,8 @@ struct Storage {
   Ring<larger(Config::kBiasStages, 1)> bias_ring;
   Ring<1> dq_ring[kGroups];
 
-  // A tile of dq is two blocks of 64 x 64, side by side or one above the other. Each group makes one.
+  // A tile of dq is two blocks of 64 x 64, side by side or one above the other. Each group makes
+  // one.
   TE_DEVICE static int dq_query_slab(int group) { return kColumns == kSlabColumns ? 0 : group; }
   TE_DEVICE static int dq_head_slab(int group) { return kColumns == kSlabColumns ? group : 0; }
 

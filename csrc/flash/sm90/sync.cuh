@@ -75,8 +75,8 @@ class Barrier {
   uint64_t state_;
 };
 
-// Hands kStages buffers back and forth between their writers and their readers. Each side counts the
-// items that it has dealt with; item n lives in buffer stage_of(n).
+// Hands kStages buffers back and forth between their writers and their readers. Each side counts
+// the items that it has dealt with; item n lives in buffer stage_of(n).
 template <int kStages>
 class Ring {
  public:
@@ -116,11 +116,13 @@ class Turns {
     if (group == kGroups - 1) pass();
   }
   TE_DEVICE void wait() const {
-    asm volatile("bar.sync %0, %1;" ::"r"(kFirstBarrier + group_), "n"(2 * kGroupThreads) : "memory");
+    asm volatile("bar.sync %0, %1;" ::"r"(kFirstBarrier + group_), "n"(2 * kGroupThreads)
+                 : "memory");
   }
   TE_DEVICE void pass() const {
     const int next = group_ == kGroups - 1 ? 0 : group_ + 1;
-    asm volatile("bar.arrive %0, %1;" ::"r"(kFirstBarrier + next), "n"(2 * kGroupThreads) : "memory");
+    asm volatile("bar.arrive %0, %1;" ::"r"(kFirstBarrier + next), "n"(2 * kGroupThreads)
+                 : "memory");
   }
 
  private:

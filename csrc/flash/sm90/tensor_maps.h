@@ -9,7 +9,8 @@ namespace te_attn::flash::sm90 {
 
 // TMA fills with zeros only past the end of a tensor, yet a sequence may end anywhere, with a
 // neighbour's rows or NaN after it. So each map claims kMappedRows rows, a load starts at
-// kMappedRows - length, and the sequence ends where the map does. Three more axes steer the address:
+// kMappedRows - length, and the sequence ends where the map does. Three more axes steer the
+// address:
 //
 //   axis     stride              coordinate
 //   columns  2 bytes             column
@@ -21,8 +22,8 @@ constexpr int kMappedRows = 1 << 30;
 constexpr int kOffsetElements = 8;
 
 struct TensorMaps {
-  CUtensorMap held_first, held_second;  // Q and dO, or K and V; a forward holds only Q
-  CUtensorMap first, second;            // the pair that is streamed
+  CUtensorMap held_first, held_second;      // Q and dO, or K and V; a forward holds only Q
+  CUtensorMap first, second;                // the pair that is streamed
   CUtensorMap first_result, second_result;  // the output, or the gradients of what is held
   CUtensorMap bias;
 };

@@ -26,7 +26,8 @@ class MappedRows {
     for (int slab = 0; slab < Tile::kSlabs; ++slab) {
       asm volatile(
           "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
-          " [%0], [%1, {%2, %3, %4, %5, %6}], [%7];" ::"r"(tile.address() + slab * Tile::kSlabBytes),
+          " [%0], [%1, {%2, %3, %4, %5, %6}], [%7];" ::"r"(tile.address() +
+                                                           slab * Tile::kSlabBytes),
           "l"(&map), "r"(slab * kSlabColumns), "r"(row_), "r"(shift_), "r"(offset_),
           "r"(kMappedRows), "r"(landed.address())
           : "memory");
@@ -50,8 +51,9 @@ class MappedRows {
   TE_DEVICE void prefetch(const CUtensorMap& map) const {
     TE_UNROLL
     for (int column = 0; column < kColumns; column += kSlabColumns) {
-      asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];" ::"l"(&map),
-                   "r"(column), "r"(row_), "r"(shift_), "r"(offset_), "r"(kMappedRows));
+      asm volatile(
+          "cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];" ::"l"(&map),
+          "r"(column), "r"(row_), "r"(shift_), "r"(offset_), "r"(kMappedRows));
     }
   }
 
@@ -65,8 +67,8 @@ TE_DEVICE void prefetch_maps(const Maps&... maps) {
 }
 
 template <typename Tile>
-TE_DEVICE void copy_bias(Tile& tile, const CUtensorMap& map, int batch, int head, int query, int key,
-                         Barrier& landed) {
+TE_DEVICE void copy_bias(Tile& tile, const CUtensorMap& map, int batch, int head, int query,
+                         int key, Barrier& landed) {
   TE_UNROLL
   for (int slab = 0; slab < Tile::kSlabs; ++slab) {
     asm volatile(

@@ -43,7 +43,8 @@ __global__ void __launch_bounds__(32 * kWarps) merge_kernel(const __grid_constan
 #pragma unroll 8
       for (int split = warp; split < splits; split += kWarps) {
         const float weight = weight_of(maxes[split], totals.max);
-        const auto part = *reinterpret_cast<float4*>(params.parts.out + (first + split) * width + column);
+        const auto part =
+            *reinterpret_cast<float4*>(params.parts.out + (first + split) * width + column);
         sum = {fmaf(part.x, weight, sum.x), fmaf(part.y, weight, sum.y),
                fmaf(part.z, weight, sum.z), fmaf(part.w, weight, sum.w)};
       }
@@ -53,8 +54,8 @@ __global__ void __launch_bounds__(32 * kWarps) merge_kernel(const __grid_constan
 
     if (const int column = threadIdx.x; column < width) {
       const bool real = queries.is_real<true>(row);
-      const float scale =
-          finish_row(params, queries, row, head, totals.max, totals.sum, sink_of(params, head), real && column == 0);
+      const float scale = finish_row(params, queries, row, head, totals.max, totals.sum,
+                                     sink_of(params, head), real && column == 0);
       if (!real && column == 0) clear_statistics(params, queries, row, head);
       float sum = 0;
       for (int i = 0; i < kWarps; ++i) sum += warp_sums[i][column];

@@ -43,9 +43,11 @@ TE_DEVICE void dot_rows(const Params& params, const QueryTile& tile, float (&dot
   for (int column = threadIdx.x % 8 * 8; column < params.problem.head_v; column += 64) {
     TE_UNROLL
     for (int i = 0; i < kCount; ++i) {
-      const int row = smaller<int>(tile.row + threadIdx.x / 8 + i * kStep, tile.queries.real.end - 1);
+      const int row =
+          smaller<int>(tile.row + threadIdx.x / 8 + i * kStep, tile.queries.real.end - 1);
       const auto chunk_of = [&](const Tensor& tensor) {
-        return *reinterpret_cast<uint4*>(tile.queries.row_of<Element>(tensor, row, tile.head) + column);
+        return *reinterpret_cast<uint4*>(tile.queries.row_of<Element>(tensor, row, tile.head) +
+                                         column);
       };
       sums[i] += dot<Element>(chunk_of(params.outputs.out), chunk_of(params.dout));
     }
@@ -59,7 +61,9 @@ TE_DEVICE void dot_rows(const Params& params, const QueryTile& tile, float (&dot
 
 TE_DEVICE void fill_row(const Params& params, const QueryTile& tile, int offset, float dot) {
   const int row = tile.row + offset;
-  const auto at = [&](const Tensor& tensor) { return tile.queries.statistic_of(tensor, row, tile.head); };
+  const auto at = [&](const Tensor& tensor) {
+    return tile.queries.statistic_of(tensor, row, tile.head);
+  };
   float shift = kInfinity, delta = 0, base = 0;
   const float lse = tile.queries.is_real<true>(row) ? *at(params.outputs.lse) : -kInfinity;
   if (lse != -kInfinity) {
@@ -92,7 +96,8 @@ __global__ void __launch_bounds__(kThreads) fill_kernel(const __grid_constant__ 
 }
 
 template <typename Element>
-__global__ void __launch_bounds__(kThreads) finish_dq_kernel(const __grid_constant__ Params params) {
+__global__ void __launch_bounds__(kThreads)
+    finish_dq_kernel(const __grid_constant__ Params params) {
   QueryTile tile;
   if (!find_tile(params, tile)) return;
   const int strip = threadIdx.x / 32 * 16, first_row = tile.row + strip + lane_row();
@@ -101,10 +106,12 @@ __global__ void __launch_bounds__(kThreads) finish_dq_kernel(const __grid_consta
   };
   const float scales[2] = {scale_of(first_row), scale_of(first_row + 8)};
   for (int column = 0; column < params.problem.head_qk; column += 64) {
-    const auto* sums = reinterpret_cast<const float4*>(dq_sums_at(params, tile.index + strip, column));
+    const auto* sums =
+        reinterpret_cast<const float4*>(dq_sums_at(params, tile.index + strip, column));
     Fragment<64> dq;
     TE_UNROLL
-    for (int i = 0; i < 8; ++i) reinterpret_cast<float4*>(dq.value)[i] = sums[32 * i + lane_index()];
+    for (int i = 0; i < 8; ++i)
+      reinterpret_cast<float4*>(dq.value)[i] = sums[32 * i + lane_index()];
     const Operand<64> result = to_result<Element>(dq, scales);
     TE_UNROLL
     for (int half = 0; half < 2; ++half) {
@@ -120,7 +127,8 @@ using TileKernel = void (*)(Params);
 
 void launch(const Call& call, const Params& params, TileKernel half, TileKernel bfloat) {
   const TileKernel kernel = params.problem.dtype == DType::kFloat16 ? half : bfloat;
-  call.launch(reinterpret_cast<const void*>(kernel), params.schedule.max_works, kThreads, 0, params);
+  call.launch(reinterpret_cast<const void*>(kernel), params.schedule.max_works, kThreads, 0,
+              params);
 }
 
 }  // namespace

@@ -39,10 +39,11 @@ struct TileConfig : HeadSizes, Features {
 template <typename Config, typename Storage, typename... Arguments>
 void add_to_catalogue(Family family, void (*function)(Arguments...), Suits suits = Suits::kAny) {
   const bool half = std::is_same_v<typename Config::Element, __half>;
-  catalogue().emplace_back(Kernel{reinterpret_cast<const void*>(function), family, Config::kPass,
-                                  Config::kRequired, Config::kServed, half ? DType::kFloat16 : DType::kBFloat16,
-                                  Config::kHeadQk, Config::kHeadV, Config::kRows, Config::kColumns,
-                                  Config::kThreads, sizeof(Storage), Config::kCanStageBias, Config::kStoresByTma, suits});
+  catalogue().emplace_back(
+      Kernel{reinterpret_cast<const void*>(function), family, Config::kPass, Config::kRequired,
+             Config::kServed, half ? DType::kFloat16 : DType::kBFloat16, Config::kHeadQk,
+             Config::kHeadV, Config::kRows, Config::kColumns, Config::kThreads, sizeof(Storage),
+             Config::kCanStageBias, Config::kStoresByTma, suits});
 }
 
 #ifdef TE_ATTN_ELEMENT

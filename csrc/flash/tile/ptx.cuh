@@ -36,7 +36,8 @@ TE_DEVICE uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
-// Loads four 8 x 8 matrices of 16-bit elements. Lane l gives the address of row l % 8 of matrix l / 8.
+// Loads four 8 x 8 matrices of 16-bit elements. Lane l gives the address of row l % 8 of matrix l
+// / 8.
 template <bool kTranspose>
 TE_DEVICE void load_matrices(uint32_t (&words)[4], uint32_t address) {
   if constexpr (kTranspose) {

@@ -66,9 +66,10 @@ TE_DEVICE void recompute_probs(const ScoreTile& tile, const Statistics& statisti
   });
 }
 
-// From q.k in `probs` and dout.v in `grads`, leaves the probabilities after dropout and the gradient
-// of the products; for the bias pass, that of the scores. Neither is yet divided by the keep rate.
-// `await_grads` is called before `grads` is touched, so its product may still be running.
+// From q.k in `probs` and dout.v in `grads`, leaves the probabilities after dropout and the
+// gradient of the products; for the bias pass, that of the scores. Neither is yet divided by the
+// keep rate. `await_grads` is called before `grads` is touched, so its product may still be
+// running.
 template <typename Config, int kColumns, typename Statistics, typename BiasSource, typename Await>
 TE_DEVICE void differentiate_scores(const ScoreTile& tile, Statistics& statistics,
                                     const BiasSource& bias, Fragment<kColumns>& probs,

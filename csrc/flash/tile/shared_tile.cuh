@@ -50,7 +50,7 @@ struct alignas(1024) SharedTile {
   TE_DEVICE void store_operand(const Operand<kWidth>& operand, int row) {
     TE_UNROLL
     for (int step = 0; step < kWidth / 16; ++step) {
-      const uint32_t(&words)[4] = operand.step[step];
+      const uint32_t (&words)[4] = operand.step[step];
 #if __CUDA_ARCH__ >= 900
       asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
                        block_address<true>(row, 16 * step)),

@@ -18,7 +18,8 @@ class OnlineSoftmax {
   template <int kColumns, typename BiasSource>
   TE_DEVICE void update(const ScoreTile& tile, const BiasSource& bias, Fragment<kColumns>& scores,
                         Operand<kColumns>& probs) {
-    with_mask<Config, kColumns, false>(tile, [&](auto hide) { finish_scores(tile, bias, hide, scores); });
+    with_mask<Config, kColumns, false>(tile,
+                                       [&](auto hide) { finish_scores(tile, bias, hide, scores); });
     update_from_scores(tile, scores, probs);
   }
 
@@ -39,7 +40,8 @@ class OnlineSoftmax {
         return false;
       }
     } else {
-      with_mask<Config, kColumns, false>(tile, [&](auto hide) { finish_scores(tile, bias, hide, scores); });
+      with_mask<Config, kColumns, false>(
+          tile, [&](auto hide) { finish_scores(tile, bias, hide, scores); });
     }
     update_from_scores(tile, scores, probs);
     return true;
@@ -66,9 +68,9 @@ class OnlineSoftmax {
     const bool writes = row < work.rows.real.end && threadIdx.x % 4 < 2;
     const bool hole = Config::kHoles && !work.rows.is_real<true>(row);
     const float sink = Config::kPass == Pass::kDecode ? sink_of(params, head) : work.sink;
-    const float scale =
-        finish_row(params, work.rows, row, head, hole ? -kInfinity : mine(max_) * params.constants.unit,
-                   hole ? 0 : sum, hole ? -kInfinity : sink, writes);
+    const float scale = finish_row(params, work.rows, row, head,
+                                   hole ? -kInfinity : mine(max_) * params.constants.unit,
+                                   hole ? 0 : sum, hole ? -kInfinity : sink, writes);
     const float other = __shfl_xor_sync(kAllLanes, scale, 1);
     return to_result<Element>(out, {odd ? other : scale, odd ? scale : other});
   }

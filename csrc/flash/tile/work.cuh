@@ -43,9 +43,7 @@ TE_DEVICE Side side_of(const Params& params, int batch, bool keys) {
   return side;
 }
 
-TE_DEVICE Side queries_of(const Params& params, int batch) {
-  return side_of(params, batch, false);
-}
+TE_DEVICE Side queries_of(const Params& params, int batch) { return side_of(params, batch, false); }
 
 struct Place {
   int batch;  // -1 past the last work
@@ -85,18 +83,17 @@ struct alignas(16) Reach {
 struct Work {
   static constexpr int kMaxGroups = 3;
 
-
   int batch;  // -1 past the last work
   int head;   // the first query head
   int kv_head;
-  int part;  // which of the schedule's `heads` this is
-  int row;   // the first
+  int part;         // which of the schedule's `heads` this is
+  int row;          // the first
   int diagonal;     // column row + diagonal is at distance 0
   int scratch_row;  // of the sequence's first query
   float sink;
   Side rows, columns;
   Band band;
-  Range visited;    // columns that some row sees, from the start of a tile
+  Range visited;  // columns that some row sees, from the start of a tile
   uint64_t seed;
   Reach reach[kMaxGroups];  // of each group of rows that is computed apart
 
@@ -116,9 +113,10 @@ TE_DEVICE void describe_place(const Params& params, Place place, Work& work) {
   work.batch = place.batch;
   if (place.batch < 0) return;
   const Schedule& schedule = params.schedule;
-  const int head = Config::kPass == Pass::kDecode ? place.head / schedule.splits * schedule.packed_heads
-                   : Config::kTransposed          ? place.head * schedule.heads_per_work
-                                                  : place.head;
+  const int head = Config::kPass == Pass::kDecode
+                       ? place.head / schedule.splits * schedule.packed_heads
+                   : Config::kTransposed ? place.head * schedule.heads_per_work
+                                         : place.head;
   work.head = head;
   work.kv_head = static_cast<unsigned>(head) / params.group;
   work.part = place.head;
