@@ -132,11 +132,14 @@ GUARDED = {
     "packed_q_and_dense_dq": packed([130, 57, 200], packing="3hd"),
     "one_row_with_dropout": BIASED.but(bias_axes="1h1k", bias_grad=False, dropout=0.25),
     "one_row_capped": BIASED.but(bias_axes="b11k", bias_grad=False, bias_fp32=True, softcap=5.0),
+    "float32_bias_gradient": BIASED.but(bias_fp32=True, bias_axes="1hqk"),
+    "pre_scale_bias_gradient": BIASED.but(bias_type="pre_scale_bias", dropout=0.25),
     "padded_slices": Case(200, 200, mask_type="padding", memory="sliced", **UNEVEN),
 }
 
 
 @pytest.mark.gpu
+@pytest.mark.filterwarnings("error:te_attn is using")  # another backend's backward
 @pytest.mark.parametrize("name", GUARDED)
 def test_a_fault_of_cudnn_is_guarded(name):
     report([failure(GUARDED[name], FUSED)])
@@ -151,6 +154,11 @@ def test_rows_of_a_bias_that_are_low_throughout(dtype, low):
     data = make_data(case, "cuda")
     data.bias[:, :, :70] = data.bias[..., :90] = low
     report([failure(case, FUSED, data)])
+
+
+def test_a_failed_plan_gives_only_its_first_cause():
+    log = "No valid engine\nWarning: X; Reason: the cause at: a != b\nWarning: X; Reason: f()"
+    assert plans._first_reason(log) == "the cause"
 
 
 def attend(q, k, v, backend="fused", **named):

@@ -36,8 +36,8 @@ def add_bias(call: Call, *, backward: bool = False, with_gradient: bool = False)
     )
     if backward:  # it misreads a bias of one row, but follows a stride of 0
         call.tensors["bias"] = staged.expand(-1, -1, problem.seq_q, -1)
-    if with_gradient:  # cuDNN does not write the tiles that it skips
-        call.tensors["dbias"] = staged.new_zeros(shape)[..., :keys]
+    if with_gradient:  # cuDNN writes it in 16 bits only, and not in the tiles that it skips
+        call.tensors["dbias"] = inputs.q.new_zeros(shape)[..., :keys]
 
 
 def collect_bias_gradient(call: Call, dbias: Tensor) -> None:
@@ -46,4 +46,6 @@ def collect_bias_gradient(call: Call, dbias: Tensor) -> None:
     axes = [axis for axis in range(4) if dbias.shape[axis] != gradient.shape[axis]]
     if axes:
         gradient = gradient.sum(axes, keepdim=True, dtype=torch.float32)
+    if dbias.dtype == torch.float32:
+        gradient = gradient.float()
     torch.mul(gradient, call.problem.bias_scale, out=dbias)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -66,7 +67,13 @@ def build_plan(device: int, geometry: Geometry, roles: tuple[str, ...], layouts:
     try:
         return fused.Plan(operands, geometry.options)
     except fused.BuildError as error:
-        raise PlanError(f"cuDNN could not build a plan: {error}") from None
+        raise PlanError(f"cuDNN could not build a plan: {_first_reason(str(error))}") from None
+
+
+def _first_reason(log: str) -> str:
+    """cuDNN lists each engine's whole call stack, innermost cause first."""
+    found = re.search(r"Reason: (.*?)(?: at: .*)?$", log, re.MULTILINE)
+    return found[1] if found else log
 
 
 def _operand(geometry: Geometry, role: str, layout: Any) -> Operand:
