@@ -32,12 +32,8 @@ def pytest_runtest_setup(item):
 
 
 def pytest_runtest_teardown(item):
-    """After an illegal access every CUDA call fails, which would blame all the later tests."""
-    if "PYTEST_XDIST_WORKER" in os.environ and torch.cuda.is_initialized():
-        try:
-            torch.cuda.synchronize()
-        except RuntimeError as error:
-            watchdog.end_process(f"Restarting the worker after {str(error).splitlines()[0]}")
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        watchdog.end_if_gpu_is_lost("the test")
 
 
 @pytest.fixture

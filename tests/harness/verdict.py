@@ -35,6 +35,7 @@ def failure(case, target, data=None, attention=te_attn.attention):
     except Exception as error:
         if not target.is_gpu:  # on a GPU the other cases are worth more than a traceback
             raise
+        watchdog.end_if_gpu_is_lost(f"{target.name} {case}")
         complaint = f"{type(error).__name__}: {str(error).strip()[:200].splitlines()[:1]}"
     return complaint and f"{target.name} {case}: {complaint}"
 
