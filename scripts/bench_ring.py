@@ -1,6 +1,6 @@
 """Times each rank's share of a causal ring on one device, against the undivided call.
 
-A copy on the device stands in for each transfer, and is counted in the time.
+Nothing is transferred: a rank meets its own keys at every step.
 """
 
 from __future__ import annotations
@@ -26,11 +26,11 @@ DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
 class LoneRank(Group):
-    def __init__(self, rank: int, size: int) -> None:
-        self.rank, self.size = rank, size
+    def __init__(self, rank: int, size: int, receives: bool = False) -> None:
+        self.rank, self.size, self.receives = rank, size, receives
 
     def pass_on(self, tensors: Sequence[Tensor]) -> Callable[[], list[Tensor]]:
-        received = [tensor.clone() for tensor in tensors]
+        received = [tensor.clone() if self.receives else tensor for tensor in tensors]
         return lambda: received
 
 
@@ -41,9 +41,8 @@ def make_inputs(tokens: int) -> list[Tensor]:
     return [*qkv, normal(1, tokens, HEADS * HEAD_SIZE).detach()]
 
 
-def step(inputs: list[Tensor], rank: int, ranks: int, train: bool) -> None:
+def step(inputs: list[Tensor], group: LoneRank, train: bool) -> None:
     *qkv, dout = inputs
-    group = LoneRank(rank, ranks)
     module = te_attn.DotProductAttention(
         HEADS, HEAD_SIZE, KV_HEADS, qkv_format="bshd", cp_group=group
     )
@@ -68,7 +67,7 @@ def milliseconds(start: Any, end: Any) -> float:
 def compare(tokens: int, ranks: int, train: bool, rounds: int) -> str:
     """A GPU at its power limit changes speed, so the calls take turns, in an order that rotates."""
     whole, shard = make_inputs(tokens), make_inputs(tokens // ranks)
-    calls = [(whole, 0, 1)] + [(shard, rank, ranks) for rank in range(ranks)]
+    calls = [(whole, LoneRank(0, 1))] + [(shard, LoneRank(rank, ranks)) for rank in range(ranks)]
     spans: list[list[Any]] = [[] for _ in calls]
     for turn in range(rounds + 1):  # the first warms up
         for index in [0] + [1 + (rank + turn) % ranks for rank in range(ranks)]:
@@ -85,9 +84,9 @@ def compare(tokens: int, ranks: int, train: bool, rounds: int) -> str:
 
 
 def peak_mib(tokens: int, ranks: int) -> float:
-    """Of a training step, inputs included."""
+    """Of a training step, inputs and the buffers of transfers included."""
     torch.cuda.reset_peak_memory_stats()
-    step(make_inputs(tokens // ranks), ranks - 1, ranks, True)
+    step(make_inputs(tokens // ranks), LoneRank(ranks - 1, ranks, receives=True), True)
     return torch.cuda.max_memory_allocated() / 2**20
 
 

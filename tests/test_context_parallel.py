@@ -108,8 +108,10 @@ def test_two_processes_share_a_gpu(ranks, target):
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_merge_weighs_blocks_by_their_sums(device):
     torch.manual_seed(0)
-    for dtype, width, order in product(DTYPES.values(), (72, 6), ((0, 1), (1, 0))):
-        outs = torch.randn(3, 5, 37, 3, width, device=device, dtype=dtype)
+    for dtype, width, count, order in product(
+        DTYPES.values(), (72, 6), (1, 7, 10), [(0, 1), (1, 0)]
+    ):
+        outs = torch.randn(count, 5, 37, 3, width, device=device, dtype=dtype)
         outs = outs.permute(0, *(1 + axis for axis in order), 3, 4)
         wide = torch.promote_types(dtype, torch.float32)
         lses = 3 * torch.randn(outs.shape[:4], device=device, dtype=wide).mT.contiguous()
@@ -118,8 +120,8 @@ def test_merge_weighs_blocks_by_their_sums(device):
         merge = Merge(first)
         for block in others:
             merge.add(block)
-        torch.testing.assert_close(merge.out, expected)
-        torch.testing.assert_close(merge.statistics()[0], lses.logsumexp(0))
+        torch.testing.assert_close(merge.finish().out, expected)
+        torch.testing.assert_close(merge.finish().lse, lses.logsumexp(0))
 
 
 def on_rank_compare_patterns(target, mode):

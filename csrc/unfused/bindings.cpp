@@ -56,13 +56,17 @@ void run(const Step& step, py::handle stream, int threads) {
   run_on_cpu(step, threads);
 }
 
-void blend(const Tensor& result, const Tensor& block, const Tensor& shares, bool is_float16,
-           uintptr_t stream) {
+void blend(const Tensor& result, bool is_blank, py::list blocks, const Tensor& shares,
+           bool is_float16, uintptr_t stream) {
   if (!launch_blend) throw std::runtime_error("this build of te_attn has no CUDA code");
-  const int64_t rows = int64_t{result.size[0]} * result.size[1] * result.size[2];
-  launch_blend({result.at<float>(0), block.data, shares.at<float>(0), rows, result.size[3],
-                is_float16 ? DType::kFloat16 : DType::kBFloat16},
-               stream);
+  if (blocks.size() > Blend::kMostBlocks) throw py::value_error("too many blocks for one blend");
+  Blend call{result.at<float>(0), is_blank};
+  for (py::handle block : blocks) call.blocks[call.count++] = read_pointer(block);
+  call.shares = shares.at<float>(0);
+  call.rows = int64_t{result.size[0]} * result.size[1] * result.size[2];
+  call.width = result.size[3];
+  call.dtype = is_float16 ? DType::kFloat16 : DType::kBFloat16;
+  launch_blend(call, stream);
 }
 
 const bindings::RegisterPart part("unfused", [](py::module_& module) {

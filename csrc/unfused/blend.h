@@ -1,6 +1,5 @@
-// Context parallelism's merge of a half-precision block into a float32 result, in one pass over
-// memory where torch needs two. It serves every backend, and is here because every GPU gets this
-// part.
+// Context parallelism's merge of half-precision blocks into a float32 result, in one pass over
+// memory. It serves every backend, and is here because every GPU gets this part.
 #pragma once
 
 #include <cstdint>
@@ -9,11 +8,15 @@
 
 namespace te_attn::unfused {
 
-// result = (1 - share) * result + share * block, over contiguous rows with one share each.
+// Sums the result so far and the blocks, weighing each of their contiguous rows by its share.
 struct Blend {
+  static constexpr int kMostBlocks = 4;
+
   float* result;
-  const void* block;
-  const float* shares;
+  bool is_blank;  // there is no result so far
+  const void* blocks[kMostBlocks];
+  int count;
+  const float* shares;  // [1 + count, rows]; the result's come first
   int64_t rows;
   int width;  // a multiple of 4
   DType dtype;

@@ -20,12 +20,26 @@ __global__ void blend_kernel(const Blend blend) {
   const int64_t index = int64_t{blockIdx.x} * kThreads + threadIdx.x;
   const int runs_per_row = blend.width / kCount;
   if (index >= blend.rows * runs_per_row) return;
-  Run<float> result = reinterpret_cast<const Run<float>*>(blend.result)[index];
-  const Run<Element> block = static_cast<const Run<Element>*>(blend.block)[index];
-  const float share = blend.shares[index / runs_per_row];
+  const float* shares = blend.shares + index / runs_per_row;
+
+  // All loads start before any is needed.
+  Run<float> result;
+  Run<Element> blocks[Blend::kMostBlocks];
+  if (!blend.is_blank) result = reinterpret_cast<const Run<float>*>(blend.result)[index];
   TE_UNROLL
-  for (int i = 0; i < kCount; ++i) {
-    result.value[i] = (1 - share) * result.value[i] + share * static_cast<float>(block.value[i]);
+  for (int n = 0; n < Blend::kMostBlocks; ++n) {
+    if (n < blend.count) blocks[n] = static_cast<const Run<Element>*>(blend.blocks[n])[index];
+  }
+
+  TE_UNROLL
+  for (int i = 0; i < kCount; ++i) result.value[i] = blend.is_blank ? 0 : *shares * result.value[i];
+  TE_UNROLL
+  for (int n = 0; n < Blend::kMostBlocks; ++n) {
+    if (n >= blend.count) continue;
+    const float share = shares[(1 + n) * blend.rows];
+    TE_UNROLL
+    for (int i = 0; i < kCount; ++i)
+      result.value[i] += share * static_cast<float>(blocks[n].value[i]);
   }
   reinterpret_cast<Run<float>*>(blend.result)[index] = result;
 }

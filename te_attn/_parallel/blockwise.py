@@ -65,13 +65,14 @@ class _Blockwise(torch.autograd.Function):
                     merges[block.q_half] = Merge(outputs)
 
         out = layout.allocate_outputs(inputs, blocks.options)[1].out.detach()  # no longer a view
-        for index, merge in merges.items():
-            half(out, index).copy_(merge.out)
+        early, late = merges.pop(0).finish(), merges.pop(1).finish()
+        half(out, 0).copy_(early.out)
+        half(out, 1).copy_(late.out)
         ctx.call, ctx.backends = call, backends
-        ctx.save_for_backward(out, *merges[0].statistics(), *merges[1].statistics(), *tensors)
-        if not blocks.options.return_max_logit:
+        ctx.save_for_backward(out, *early[1:3], *late[1:3], *tensors)
+        if early.row_max is None or late.row_max is None:
             return out, None
-        row_max = torch.cat([m.row_max for m in merges.values() if m.row_max is not None])
+        row_max = early.row_max.maximum(late.row_max)
         max_logit = route.group.maximum(_ops.max_logit(row_max, row_max.dtype)).to(out.dtype)
         ctx.mark_non_differentiable(max_logit)
         return out, max_logit

@@ -8,50 +8,68 @@ from torch import Tensor
 from te_attn import _extension
 from te_attn._backends.base import Outputs
 
+_MOST_WAITING = 4  # kMostBlocks in csrc/unfused/blend.h
+
 
 class Merge:
     """A running softmax over blocks, in the statistics' dtype.
 
+    A few blocks wait to be joined at once, as each pass over the result costs a tenth of a block.
     The largest log-sum-exp is kept apart from the sum, which a bias of finfo.min would swallow.
     """
 
     def __init__(self, first: Outputs) -> None:
         self.limits = torch.finfo(first.lse.dtype)
-        self.out = first.out.to(first.lse.dtype)
-        self.peak = first.lse.clamp(min=self.limits.min)
-        self.total = _weight(first, self.peak)
+        self.out, self.is_blank = torch.empty_like(first.out, dtype=first.lse.dtype), True
+        self.peak = torch.full_like(first.lse, self.limits.min)
+        self.total = torch.zeros_like(first.lse)
         self.row_max = first.row_max
+        self.waiting = [first]
 
     def add(self, block: Outputs) -> None:
-        peak = self.peak.maximum(block.lse)
-        weight = _weight(block, peak)
-        self.total = weight.addcmul(self.total, (self.peak - peak).exp_())
-        self.peak = peak
-        shares = torch.empty_like(self.out[..., 0])  # in the order that the rows have in memory
-        torch.div(weight, self.total.clamp(min=self.limits.tiny), out=shares.mT)
-        _blend(self.out, block.out, shares)
+        self.waiting.append(block)
+        if len(self.waiting) == _MOST_WAITING:
+            self._join_waiting()
         if self.row_max is not None and block.row_max is not None:
             self.row_max = self.row_max.maximum(block.row_max)
 
-    def statistics(self) -> tuple[Tensor, Tensor]:
-        """The log-sum-exp, and what rounding it lost."""
+    def finish(self) -> Outputs:
+        if self.waiting:
+            self._join_waiting()
         log_total = self.total.log()
         lse = self.peak + log_total
-        return lse, (self.peak - lse + log_total).masked_fill_(self.total == 0, 0)
+        residual = (self.peak - lse + log_total).masked_fill_(self.total == 0, 0)
+        return Outputs(self.out, lse, residual, self.row_max)
+
+    def _join_waiting(self) -> None:
+        blocks, self.waiting = self.waiting, []
+        weights = torch.stack([self.peak, *(block.lse for block in blocks)])
+        self.peak = weights.amax(0)
+        weights -= self.peak
+        for weight, block in zip(weights[1:], blocks, strict=True):
+            if block.lse_residual is not None:
+                weight += block.lse_residual
+        weights.exp_()[0].mul_(self.total)
+        self.total = weights.sum(0)
+
+        rows = torch.empty_like(self.out[..., 0])  # in the order that they have in memory
+        shares = rows.new_empty_strided((len(weights), *rows.shape), (rows.numel(), *rows.stride()))
+        torch.div(weights, self.total.clamp(min=self.limits.tiny), out=shares.mT)
+        _blend(self.out, self.is_blank, [block.out for block in blocks], shares)
+        self.is_blank = False
 
 
-def _blend(result: Tensor, block: Tensor, shares: Tensor) -> None:
-    """Move each row of `result` by its share towards `block`. All are dense, and laid out alike."""
-    is_half = block.is_cuda and block.element_size() == 2
-    fits = is_half and block.numel() and block.shape[3] % 4 == 0
-    if fits and "unfused" in _extension.describe(block.device).built:
-        is_float16, stream = block.dtype == torch.float16, _extension.current_stream(block)
-        with torch.cuda.device(block.device):
-            _extension.part("unfused").blend(result, block, shares, is_float16, stream)
-    else:
-        result.lerp_(block.to(result.dtype), shares[..., None])
-
-
-def _weight(block: Outputs, peak: Tensor) -> Tensor:
-    exponent = block.lse - peak
-    return (exponent if block.lse_residual is None else exponent + block.lse_residual).exp_()
+def _blend(result: Tensor, is_blank: bool, blocks: list[Tensor], shares: Tensor) -> None:
+    """Sum `result` and the blocks by their shares of each row. All are dense and laid out alike."""
+    is_half = result.is_cuda and blocks[0].element_size() == 2
+    fits = is_half and result.numel() and result.shape[3] % 4 == 0
+    if fits and "unfused" in _extension.describe(result.device).built:
+        is_float16, stream = blocks[0].dtype == torch.float16, _extension.current_stream(result)
+        with torch.cuda.device(result.device):
+            _extension.part("unfused").blend(result, is_blank, blocks, shares, is_float16, stream)
+        return
+    if is_blank:
+        result.zero_()
+    result *= shares[0, ..., None]
+    for block, share in zip(blocks, shares[1:], strict=True):
+        result.addcmul_(block, share[..., None])
