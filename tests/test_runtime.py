@@ -247,9 +247,10 @@ print("compiler imported:", "torch._dynamo" in sys.modules)
     assert "CPU" in output.split("fused:")[1]
 
 
-def test_package_without_its_extension_imports_and_says_so(tmp_path):
-    ignored = shutil.ignore_patterns("*.so")
-    shutil.copytree(Path(te_attn.__file__).parent, tmp_path / "te_attn", ignore=ignored)
+def test_package_with_a_broken_extension_imports_and_says_so(tmp_path):
+    shutil.copytree(Path(te_attn.__file__).parent, tmp_path / "te_attn")
+    for library in tmp_path.glob("te_attn/*.so"):
+        library.write_bytes(b"")
     output = run_alone("te_attn.attention(*torch.ones(3, 4, 1, 1, 8))", tmp_path, tmp_path)
     assert "NoBackendError" in output and "extension did not load" in output, output
 
