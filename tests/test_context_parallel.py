@@ -22,7 +22,7 @@ import te_attn
 from harness import Case, failure, make_data, packed, run, targets
 from harness.case import DTYPES
 from harness.draw import SCALE, SEED
-from harness.dropout import recover_keep
+from harness.dropout import distinct_rows, recover_keep
 from harness.ranks import Ranks
 from harness.sharded import draw_divisible, group_for, pairs, sharded_attention
 from harness.verdict import refusal, report
@@ -126,10 +126,18 @@ def test_merge_weighs_blocks_by_their_sums(device):
 
 def on_rank_compare_patterns(target, mode):
     """Whether every block of every head drops scores of its own."""
-    case = Case(128, 128, 1, 2, 2, dropout=0.5)
+    case = Case(256, 256, 1, 2, 2, dropout=0.5)
     with target.active():
-        keep = recover_keep(case, make_data(case, "cuda"), "fused", sharded_attention(case, mode))
-    blocks = keep.cpu().view(2, 4, 32, 4, 32).transpose(2, 3).reshape(32, -1)
+        keep = recover_keep(
+            case, make_data(case, target.device), "fused", sharded_attention(case, mode)
+        )
+    blocks = (
+        distinct_rows(keep, target.backend)
+        .cpu()
+        .reshape(2, 4, -1, 4, 64)
+        .transpose(2, 3)
+        .reshape(32, -1)
+    )
     return all(0.4 < (a == b).float().mean() < 0.6 for a, b in combinations(blocks, 2))
 
 

@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 import te_attn
 from harness import Call, Case, make_data, run, targets
-from harness.dropout import recover_keep, shared_pattern
+from harness.dropout import distinct_rows, recover_keep, shared_pattern
 
 CASE = Case(192, 192, batch=3, dropout=0.3)
 
@@ -18,7 +18,8 @@ CASE = Case(192, 192, batch=3, dropout=0.3)
 def pattern(case, target):
     with target.active():
         if target is targets.FUSED:
-            return recover_keep(case, make_data(case, target.device), "fused")
+            keep = recover_keep(case, make_data(case, target.device), "fused")
+            return distinct_rows(keep, "fused")
         return shared_pattern(case, target.device, target.backend)
 
 
@@ -49,9 +50,20 @@ def test_heads_sequences_and_seeds_are_independent(target):
 def test_neighbours_are_independent(target):
     keep = pattern(CASE, target).cpu()
     for axis, step in itertools.product((2, 3), (1, 2, 4, 8, 16, 32)):
-        assert_independent(*keep.unflatten(axis, (-1, 2, step)).unbind(axis + 1))
-    above = torch.ones(CASE.seq_q, CASE.seq_kv, dtype=torch.bool).triu(1)
-    assert_independent(keep[..., above], keep.mT[..., above])
+        whole_pairs = keep.narrow(axis, 0, keep.shape[axis] // (2 * step) * 2 * step)
+        if whole_pairs.numel():
+            assert_independent(*whole_pairs.unflatten(axis, (-1, 2, step)).unbind(axis + 1))
+    square = keep[..., : keep.shape[2]]
+    above = torch.ones(square.shape[2:], dtype=torch.bool).triu(1)
+    assert_independent(square[..., above], square.mT[..., above])
+
+
+@pytest.mark.xfail(raises=AssertionError, reason="cuDNN 9.19 repeats rows; see docs/cudnn.md")
+@targets.on([targets.FUSED])
+def test_cudnn_draws_for_every_query(target):
+    with target.active():
+        keep = recover_keep(CASE, make_data(CASE, target.device), "fused")
+    assert_independent(keep[:, :, ::4], keep[:, :, 2::4])
 
 
 @targets.on(targets.BACKENDS)
@@ -64,7 +76,7 @@ def test_successive_calls_are_independent(target):
         call = Call(case, data)
         torch.manual_seed(0)
         outs = [te_attn.attention(*call.arguments, **call.keywords) for _ in range(2)]
-    assert_independent(*(out != 0 for out in outs))
+    assert_independent(*(distinct_rows(out != 0, target.backend, axis=1) for out in outs))
 
 
 @targets.on([targets.FLASH_CPU, *targets.FLASH_FAMILIES])

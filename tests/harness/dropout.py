@@ -15,6 +15,13 @@ def recover_keep(case, data, backend, attention=te_attn.attention):
     return shared_pattern(case, data.q.device)
 
 
+def distinct_rows(keep, backend, axis=2):
+    """Of each 8 queries, cuDNN 9.19 draws a pattern for two and repeats it; see docs/cudnn.md."""
+    if backend != "fused":
+        return keep
+    return keep.unflatten(axis, (-1, 8)).narrow(axis + 1, 0, 2).flatten(axis, axis + 1)
+
+
 def shared_pattern(case, device, backend="unfused"):
     """Our own backends key dropout on position alone, so a bare call shows any case's pattern."""
     if 0 in case.shape("bhqk"):
