@@ -146,7 +146,7 @@ class Tiling:
             width = 1  # tiles of one sequence would add to its keys' gradients in any order
         counts = (self.q.ends + (height - 1)) // height
         ends = counts.cumsum(0)
-        most = min(batch + tokens // height, batch * -(-self.seq_q // height))
+        most = min((tokens + batch * (height - 1)) // height, batch * -(-self.seq_q // height))
         tiles = torch.arange(int(ends[-1]) if ends.is_cpu else most, device=ends.device)
         sequences = torch.searchsorted(ends, tiles, right=True).clamp(max=batch - 1)
         first_rows = (tiles - (ends - counts)[sequences]) * height
