@@ -17,6 +17,7 @@ every_backend = targets.on(targets.BACKENDS)
 CLOSE = {"rtol": 2**-6, "atol": 2e-3}  # up to the order of atomic sums
 
 CASES = {
+    "inference": Case(1, 200, kv_heads=2, train=False),
     "plain": Case(64, 64, format="sbhd", mask_type="causal", kv_heads=2),
     "packed_qkv": Case(64, 64, packing="3hd", declared=True, window=(9, 3), bias_type="alibi"),
     "thd": packed((20, 45), gap=16, tail=3, packing="h2d", declared=True, lse=True),
@@ -115,14 +116,23 @@ def test_selective_checkpointing(target, saves, compiles):
     def wrapped(*qkv):
         return checkpoint(block, *qkv, use_reentrant=False, context_fn=contexts)
 
+    def run(function):
+        torch.manual_seed(0)
+        return results(function, qkv)
+
     if compiles:
         wrapped = torch.compile(wrapped, fullgraph=True, backend="aot_eager")
     with target.active():
-        qkv, runs = leaf(target), []
-        for function in (block, wrapped):
-            torch.manual_seed(0)
-            runs.append(results(function, qkv))
-    torch.testing.assert_close(*runs, **CLOSE)
+        qkv = leaf(target)
+        # By default a compiled checkpoint has a GPU generator of its own, so it drops other scores.
+        with torch._functorch.config.patch(graphsafe_rng_functionalization=False):
+            torch.testing.assert_close(run(wrapped), run(block), **CLOSE)
+        if compiles and target.is_gpu:
+            torch.compiler.reset()
+            out, gradient = (tensor.detach().float() for tensor in run(wrapped))
+            # The output is linear in v, so these agree only if both passes drop alike.
+            ratio = (gradient[2] * qkv[2]).sum() / (2 * out.square().sum())
+            assert ratio.item() == pytest.approx(1, abs=0.01)
 
 
 @every_backend
@@ -142,24 +152,19 @@ def test_exported_module_is_saved_loaded_and_trained_at_another_length(target, s
 
 class OpArguments(TorchDispatchMode):
     def __torch_dispatch__(self, function, types, arguments=(), keywords=None):
-        if function is torch.ops.te_attn.attention.default:
-            self.seen = arguments
+        if function.namespace == "te_attn" and "backward" not in function.name():
+            self.seen = function, arguments
         return function(*arguments, **keywords or {})
 
 
 @every_backend
-@pytest.mark.parametrize("name", ["plain", "thd", "biased"])
+@pytest.mark.parametrize("name", ["plain", "thd", "biased", "inference"])
 def test_opcheck(target, name):
-    case = CASES[name].but(garbage="0", lse=True)
+    case = CASES[name].but(garbage="0", lse=target.backend != "fused")
     with target.active():
         with OpArguments() as mode:
-            try:
-                Call(case, make_data(case, target.device)).raw()
-            except te_attn.NoBackendError:
-                if target.backend == "fused":
-                    pytest.skip("fused declines this case")
-                raise
-        report = torch.library.opcheck(torch.ops.te_attn.attention.default, mode.seen, **CLOSE)
+            Call(case, make_data(case, target.device)).raw()
+        report = torch.library.opcheck(*mode.seen, **CLOSE)
     assert set(report.values()) == {"SUCCESS"}
 
 

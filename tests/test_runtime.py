@@ -189,6 +189,20 @@ def test_cuda_graph_follows_the_lengths_and_draws_new_dropout(target):
 
 
 @every_gpu_backend
+def test_compiler_may_capture_an_inference_call(target):
+    torch.compiler.reset()
+
+    def attend(qkv):
+        return te_attn.attention(qkv_layer=-qkv, qkv_format="bshd")
+
+    compiled = torch.compile(attend, mode="reduce-overhead", fullgraph=True)
+    with target.active():
+        for _ in range(4):
+            qkv = randn(2, 64, 3, 4, 64, device="cuda")
+            assert_near([compiled(qkv.detach())], on_cpu(-qkv)[:1])
+
+
+@every_gpu_backend
 def test_compiler_may_capture_cuda_graphs(target):
     torch.compiler.reset()
     module = te_attn.DotProductAttention(4, 64, qkv_format="bshd")

@@ -38,9 +38,9 @@ def _run_op(stored: Inputs, options: Options, record: Record | None) -> tuple[Te
     if torch.compiler.is_compiling() or _needs_dispatcher(tensors):
         needs_bias_grad = needs_grad and _any_requires_grad((stored.bias,))
         key = None if record is None or not _keeps_records(stored.q) else record.key
-        out, lse, _, row_max, _ = torch.ops.te_attn.attention(
-            *tensors, *options, needs_grad, needs_bias_grad, key
-        )
+        names_choice = needs_grad or options.dropout or key is not None
+        op = torch.ops.te_attn.attention if names_choice else torch.ops.te_attn.inference
+        out, lse, _, row_max, _ = op(*tensors, *options, needs_grad, needs_bias_grad, key)
         return out, lse, row_max
     return eager.attend(stored, tensors, options, needs_grad, record)
 

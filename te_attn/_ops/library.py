@@ -2,12 +2,14 @@
 
 It selects when it runs, not when it is traced, and the shapes and strides of its results are the
 same on every backend. The forward returns its choice, as a tensor on the CPU, for the backward.
+Inductor cannot put an op with CPU tensors in a CUDA graph, so `inference` is the same op without.
 """
 
 from __future__ import annotations
 
 import zlib
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -20,6 +22,7 @@ from te_attn._ops.describe import describe_problem
 from te_attn._ops.execute import backward_backend
 from te_attn._ops.higher_order import differentiate_backward
 from te_attn._options import Options
+from te_attn._selection import choose, current_settings
 from te_attn._selection.record import find_record
 
 _SCHEMA_TYPES = {
@@ -42,17 +45,20 @@ _CALL = ", ".join(
     ]
 )
 
-_library = torch.library.Library("te_attn", "DEF")
-_library.define(
-    f"attention({_CALL}, bool needs_grad, bool needs_bias_grad, Tensor? record)"
-    " -> (Tensor out, Tensor lse, Tensor lse_residual, Tensor row_max, Tensor choice)",
-    tags=(torch.Tag.pt2_compliant_tag,),
+_FORWARD = (
+    f"({_CALL}, bool needs_grad, bool needs_bias_grad, Tensor? record)"
+    " -> (Tensor out, Tensor lse, Tensor lse_residual, Tensor row_max, Tensor choice)"
 )
+_USES_CPU = (torch.Tag.pt2_compliant_tag, torch.Tag.cudagraph_unsafe)
+
+_library = torch.library.Library("te_attn", "DEF")
+_library.define(f"attention{_FORWARD}", tags=_USES_CPU)
+_library.define(f"inference{_FORWARD}", tags=(torch.Tag.pt2_compliant_tag,))
 _library.define(
     f"attention_backward({_CALL}, bool needs_bias_grad, Tensor out, Tensor lse,"
     " Tensor lse_residual, Tensor choice, Tensor dout, Tensor? dlse)"
     " -> (Tensor dq, Tensor dk, Tensor dv, Tensor dbias, Tensor dsink)",
-    tags=(torch.Tag.pt2_compliant_tag,),
+    tags=_USES_CPU,
 )
 
 
@@ -73,34 +79,40 @@ def as_choice(backend: str) -> Tensor:
 
 
 def _chosen(choice: Tensor) -> str:
+    """Empty after `inference`, which leaves the choice to the backward."""
+    if not choice.numel():
+        return ""
     code = int(choice)
     return next(name for name in BACKENDS if zlib.crc32(name.encode()) == code)
 
 
-def _forward(*arguments: Any) -> tuple[Tensor, ...]:
+def _forward(names_choice: bool, *arguments: Any) -> tuple[Tensor, ...]:
     stored, options = _read_call(arguments)
     needs_grad, needs_bias_grad, key = arguments[_CALL_LENGTH:]
     tensors = arguments[:_TENSOR_COUNT]
     results, selection = repeat.forward(stored, tensors, options, needs_grad, needs_bias_grad)
     if record := find_record(key):
         record.latest = selection
-    return *_or_empty(results, results[1]), as_choice(selection.backend)
+    choice = as_choice(selection.backend) if names_choice else None
+    return _or_empty((*results, choice), results[1])
 
 
-def _fake_forward(*arguments: Any) -> tuple[Tensor, ...]:
+def _fake_forward(names_choice: bool, *arguments: Any) -> tuple[Tensor, ...]:
     stored, options = _read_call(arguments)
     merged, outputs = layout.allocate_outputs(layout.canonical(stored, options), options)
-    choice = torch.empty(
-        1, dtype=torch.int64, device="meta" if merged.device.type == "meta" else "cpu"
-    )
-    return merged, *_or_empty(outputs[1:], outputs.lse), choice
+    place = "meta" if merged.device.type == "meta" else "cpu"
+    choice = torch.empty(1, dtype=torch.int64, device=place) if names_choice else None
+    return _or_empty((merged, *outputs[1:], choice), outputs.lse)
 
 
 def _backward(*arguments: Any) -> tuple[Tensor, ...]:
     stored, options = _read_call(arguments)
     needs_bias_grad, merged, lse, residual, choice, dout, dlse = arguments[_CALL_LENGTH:]
     problem = describe_problem(layout.canonical(stored, options), options, True, needs_bias_grad)
-    backend = backward_backend(_chosen(choice), problem, merged.device)
+    if backend := _chosen(choice):
+        backend = backward_backend(backend, problem, merged.device)
+    else:
+        backend = choose(problem, merged.device, current_settings(options.backend)).backend
     saved = (
         *arguments[:_TENSOR_COUNT],
         merged,
@@ -166,13 +178,16 @@ def _differentiate_again(ctx: Any, *cotangents: Tensor) -> tuple[Any, ...]:
     return *gradients, *[None] * (len(ctx.needs_input_grad) - 7), ddout, ddlse
 
 
-_library.impl("attention", _forward, "CompositeExplicitAutograd")
-_library.impl("attention_backward", _backward, "CompositeExplicitAutograd")
-torch.library.register_fake("te_attn::attention", _fake_forward, lib=_library)
-torch.library.register_fake("te_attn::attention_backward", _fake_backward, lib=_library)
-torch.library.register_autograd(
-    "te_attn::attention", _differentiate, setup_context=_save, lib=_library
+def _register(name: str, run: Any, fake: Any, save: Any, differentiate: Any) -> None:
+    _library.impl(name, run, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"te_attn::{name}", fake, lib=_library)
+    torch.library.register_autograd(
+        f"te_attn::{name}", differentiate, setup_context=save, lib=_library
+    )
+
+
+_register("attention", partial(_forward, True), partial(_fake_forward, True), _save, _differentiate)
+_register(
+    "inference", partial(_forward, False), partial(_fake_forward, False), _save, _differentiate
 )
-torch.library.register_autograd(
-    "te_attn::attention_backward", _differentiate_again, setup_context=_save_again, lib=_library
-)
+_register("attention_backward", _backward, _fake_backward, _save_again, _differentiate_again)
