@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 import te_attn
+from harness import targets
 from te_attn._cli import main
 
 PACKAGE_PARENT = Path(te_attn.__file__).parents[1]
@@ -81,11 +82,26 @@ def test_explain_names_a_bad_value(capsys, line):
     assert repr(line.split()[1]) in capsys.readouterr().err
 
 
-def test_the_example_learns_alike_on_every_backend(tmp_path):
-    options = "--steps 16 --context 64 --batch 4 --layers 1 --heads 1"
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_the_example_learns_alike_on_every_backend(tmp_path, device):
+    options = f"--device {device} --steps 16 --context 64 --batch 4 --layers 1 --heads 1"
     output = python(str(EXAMPLE), *options.split(), cwd=tmp_path)
     rows = [line.split() for line in output.split("tokens/s\n")[1].splitlines()]
     first, last = ([float(row[column]) for row in rows] for column in (1, -2))
     assert len(rows) == output.count("can run") + 1
     assert max(last) < min(first) - 0.5
     assert max(last) - min(last) < 0.05
+
+
+@targets.on([targets.SM90])
+def test_the_ranking_is_measured_on_hopper(target, tmp_path):
+    target.require()
+    script = """
+from te_attn._cli import main, tune
+rows = tune.ranking_rows()[14:16]
+tune.ranking_rows = lambda: rows
+main(["tune", "--ranking", "ranking.json"])
+"""
+    python("-c", script, cwd=tmp_path)
+    table = json.loads((tmp_path / "ranking.json").read_text())["microseconds"]
+    assert len(table) == 2 and all(min(row[4:]) > 0 for row in table)
