@@ -15,10 +15,11 @@ from harness import Case, failure, make_data, packed
 from harness.targets import FUSED
 from harness.verdict import report
 from te_attn._backends.base import PlanError
-from te_attn._backends.fused import FusedBackend, plans
+from te_attn._backends.fused import FusedBackend, backend, plans
 from te_attn._backends.fused.geometry import geometry_of
 from te_attn._device import made_up_device
 from te_attn._problem import Problem
+from te_attn._selection import ranking
 
 SIZES = {"batch": 2, "heads": 8, "kv_heads": 8, "head_qk": 64, "head_v": 64}
 TRAINING = Problem(dtype="bfloat16", seq_q=256, seq_kv=256, needs_grad=True, **SIZES)
@@ -161,6 +162,14 @@ def test_a_failed_plan_gives_only_its_first_cause():
     assert plans._first_reason(log) == "the cause"
 
 
+@pytest.mark.parametrize("arch", ["sm90", "sm100"])
+def test_dropout_goes_to_flash_even_if_fused_is_faster(arch):
+    large = problem(dropout=0.1, **LONG)
+    tuned = {"fused": 1.0, "flash": 2.0}
+    order, reason = ranking.rank(large, made_up_device(arch), list(tuned), tuned)
+    assert order[0] == "flash" and "dropout" in reason
+
+
 def attend(q, k, v, backend="fused", **named):
     named = {"qkv_format": "bshd", "attn_mask_type": "no_mask"} | named
     return te_attn.attention(q, k, v, backend=backend, **named)
@@ -186,6 +195,15 @@ def test_growing_keys_build_few_plans(heads_first):
             k, v = (x.transpose(1, 2).contiguous().transpose(1, 2) for x in (k, v))
         assert_matches_unfused(attend(q[:, :1], k, v), q[:, :1], k, v)
     assert plans.build_plan.cache_info().misses - before <= 6
+
+
+@pytest.mark.gpu
+def test_dropout_warns_once():
+    backend._warn_of_dropout.cache_clear()
+    with pytest.warns(UserWarning, match="drops the same keys") as warned:
+        for _ in range(2):
+            attend(*random_qkv(2, 256), attention_dropout=0.1)
+    assert len(warned) == 1
 
 
 @pytest.mark.gpu

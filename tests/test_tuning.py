@@ -42,8 +42,8 @@ def problem_of(name, train=True, **changes):
 
 
 def made_up_times(row):
-    """Fused wins the long d=256 forwards, a bias halves its speed, and dropout favours it."""
-    fused = 100 * (2 if "bias" in row.features else 1) * (0.7 if row.dropout else 1)
+    """Fused wins the long d=256 forwards, a bias halves its speed, and softcap favours it."""
+    fused = 100 * (2 if "bias" in row.features else 1) * (0.7 if row.softcap else 1)
     return [
         100,
         fused * (0.9 if row.head_qk == 256 and row.seq_kv > 512 else 1.2),
@@ -67,8 +67,8 @@ def made_up_ranking(tmp_path, monkeypatch):
         (False, {"head_qk": 200, "head_v": 200, "seq_q": 25600, "seq_kv": 25600}, 0.9),
         (False, {"seq_q": 256, "seq_kv": 256}, 1.2),
         (False, {"head_qk": 72, "head_v": 72, "bias_type": "pre_scale_bias"}, 2.4),
-        (True, {"dropout": 0.2}, 0.84),
-        (True, {"dropout": 0.2, "bias_type": "post_scale_bias", "kv_heads": 2}, 1.68),
+        (True, {"softcap": 30.0}, 0.84),
+        (True, {"softcap": 30.0, "bias_type": "post_scale_bias", "kv_heads": 2}, 1.68),
     ],
 )
 def test_hopper_follows_the_measurements(made_up_ranking, train, changes, speedup):
@@ -181,16 +181,16 @@ def test_forced_calls_are_not_tuned(slow_flash, cache):
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_tuning_changes_neither_results_nor_random_state(device, monkeypatch):
-    seq = 768 if device == "cuda" else 40  # enough that no rule settles the choice
+    seq, dropout = (768, 0.0) if device == "cuda" else (40, 0.25)  # so no rule settles the choice
     monkeypatch.setenv("TE_ATTN_AUTOTUNE", "1")
     torch.manual_seed(0)
-    selection, *tuned = attend(seq, device, dropout=0.25)
+    selection, *tuned = attend(seq, device, dropout)
     tuned.append(torch.rand(4, device=device))
     assert "tuned" in selection.reason
 
     torch.manual_seed(0)
     with te_attn.use_backend(selection.backend):
-        _, *plain = attend(seq, device, dropout=0.25)
+        _, *plain = attend(seq, device, dropout)
     torch.testing.assert_close(tuned, [*plain, torch.rand(4, device=device)])
 
 

@@ -47,6 +47,8 @@ def rule_for_flash(problem: Problem, eligible: Sequence[str]) -> str:
     """Why flash beats fused here whatever their kernels' times; empty if it need not."""
     if "flash" not in eligible or "fused" not in eligible:
         return ""
+    if problem.dropout:
+        return "cuDNN's dropout has been seen to give four query rows one pattern"
     if has_changing_lengths(problem):
         return "lengths like these change from call to call, and cuDNN plans for each new size"
     if count_scores(problem) <= _MOST_HOST_BOUND_SCORES:

@@ -37,8 +37,8 @@ FAMILIES = {
     "gpt_oss": {
         "head_dim": 16,
         "sliding_window": 9,
-        "num_local_experts": 2,
-        "num_experts_per_tok": 2,
+        "num_local_experts": 8,  # with 2, the router bias's gradient is in effect a single number
+        "num_experts_per_tok": 8,
     },
     "deepseek_v3": {
         "num_key_value_heads": 4,

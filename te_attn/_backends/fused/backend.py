@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import cache
+
 import torch
 from torch import Tensor
 
@@ -12,6 +14,7 @@ from te_attn._backends.fused.call import Call
 from te_attn._backends.fused.geometry import has_bias_operand
 from te_attn._backends.fused.rules import RULES
 from te_attn._problem import Problem
+from te_attn._warn import warn
 
 
 class FusedBackend(Backend):
@@ -21,6 +24,8 @@ class FusedBackend(Backend):
     rules = RULES
 
     def forward(self, problem: Problem, inputs: Inputs, outputs: Outputs) -> None:
+        if problem.dropout:
+            _warn_of_dropout()
         call = Call(problem, inputs, backward=False)
         call.write("out", outputs.out)
         if inputs.sink is not None:
@@ -85,6 +90,14 @@ class FusedBackend(Backend):
             call.guards.clear_dead_rows(gradients.dv, call.kv_states, call.stream)
         if gradients.dbias is not None:
             collect_bias_gradient(call, gradients.dbias)
+
+
+@cache
+def _warn_of_dropout() -> None:
+    warn(
+        "the fused backend's dropout is cuDNN's, which (in release 9.19 on Hopper) drops the same "
+        "keys in four of every eight query rows; flash drops each score independently"
+    )
 
 
 def _guards_statistics(call: Call) -> bool:
