@@ -96,6 +96,12 @@ def test_ranking_rows_are_timed_in_turns_and_only_on_hopper(monkeypatch):
     assert [[bool(time) for time in row] for row in times] == [[True, False, True, False]] * 4
 
 
+@pytest.mark.parametrize(("seq", "first"), [(4096, "fused"), (4000, "flash")])
+def test_flash_takes_a_near_tie_at_an_odd_length(made_up_ranking, monkeypatch, seq, first):
+    monkeypatch.setattr(measured.Model, "speedup", lambda *_: 0.96)
+    assert ranking.rank(problem_of("gpt3-5b", seq_q=seq, seq_kv=seq), HOPPER, ALL)[0][0] == first
+
+
 def test_a_tiny_call_goes_to_flash():
     order, reason = ranking.rank(problem_of("small-call"), made_up_device("sm100"), ALL)
     assert order[0] == "flash" and "bound by the host" in reason

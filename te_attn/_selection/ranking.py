@@ -14,7 +14,8 @@ FUSED_FIRST = ("fused", "flash", "unfused")
 TUNED = "fastest when tuned on this"
 
 _MOST_HOST_BOUND_SCORES = 1 << 20
-_TIE = 0.98  # flash takes a tie, as it has no plan to build
+# Flash takes a near tie, as it has no plan to build. Odd lengths seldom come twice.
+_TIE, _TIE_AT_ODD_LENGTHS = 0.98, 0.95
 
 Timings = Mapping[str, float | None]  # microseconds; None for a backend that could not be timed
 
@@ -30,9 +31,11 @@ def rank(
         return _by_time(tuned, default, f"{TUNED} {device.name}")
     is_measured = "flash_sm90" in device.built and "flash" in eligible and "fused" in eligible
     if is_measured and (model := measured.load(measured.HOPPER_TIMINGS, problem.needs_grad)):
-        speedup = model.speedup(Traits.of(problem))
+        traits = Traits.of(problem)
+        speedup = model.speedup(traits)
+        tie = _TIE_AT_ODD_LENGTHS if "partial-tile" in traits.features else _TIE
         reason = f"timings on an {model.card} put flash at {speedup:.2f}× the speed of fused here"
-        return _among(FLASH_FIRST if speedup >= _TIE else FUSED_FIRST, eligible), reason
+        return _among(FLASH_FIRST if speedup >= tie else FUSED_FIRST, eligible), reason
     order = ", ".join(default_order(device))
     return default, f"first in the default order ({order}), unmeasured on {device}"
 
