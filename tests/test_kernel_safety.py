@@ -106,6 +106,28 @@ def test_many_more_tiles_than_multiprocessors(target, sizes, backward):
     torch.cuda.empty_cache()
 
 
+@targets.on(targets.FLASH_FAMILIES)
+def test_split_keys_at_odd_head_sizes(target):
+    sizes = [(64, 3), (1, 1), (59, 59), (250, 255)]
+    check([Case(2, 1500, 2, 3, 1, head_qk, head_v) for head_qk, head_v in sizes], target)
+
+
+@pytest.mark.parametrize("dtype", ["bf16", "fp16"])
+@pytest.mark.parametrize("step", [-200.0, -12.0, 6.0, 12.0, 200.0])
+@targets.on([targets.FLASH_CPU, *targets.FLASH_FAMILIES])
+def test_scores_that_jump_between_tiles(target, step, dtype):
+    """The forward bets that a row's maximum stays where it is, and must notice when it loses."""
+    target.require()
+    for sizes in TUNED:
+        case = sized(
+            Case(200, 700, 1, 2, 2, dtype=dtype, scale=0.125, lse=True, train=False), sizes
+        )
+        data = make_data(case, target.device)
+        data.q[..., 0] = 8 * (torch.arange(200, device=target.device) % 7 == 0)[:, None]
+        data.k[..., 0] = step * (torch.arange(700, device=target.device) // 128)[:, None]
+        check(case, target, data)
+
+
 @tuned_sizes
 @targets.on(targets.FLASH_FAMILIES)
 def test_long_sequences(target, sizes):

@@ -51,19 +51,25 @@ struct DropoutPattern {
     return (position & 1) | (position >> 2 & 2);
   }
 
-  // Bit (query slot + 8 * key slot) is set where the score is kept.
-  TE_HOST_DEVICE uint32_t cell_bits(uint32_t query_cell, uint32_t key_cell) const {
+  // A score is kept where word (query slot) has the top bit of byte (key slot) set.
+  TE_HOST_DEVICE RandomWords cell_signs(uint32_t query_cell, uint32_t key_cell) const {
     const uint32_t seed_low = static_cast<uint32_t>(seed), seed_high = seed >> 32;
-    const RandomWords random = philox({{key_cell, seed_low + head, query_cell, seed_high + batch}});
+    RandomWords random = philox({{key_cell, seed_low + head, query_cell, seed_high + batch}});
     // Each score draws 7 bits. Rounding the threshold to 7 bits at random keeps the rate exact.
     const uint32_t dither = random.word[0] ^ random.word[1] ^ random.word[2] ^ random.word[3];
     const uint32_t carry_if_kept = ((threshold + (dither >> 8)) >> 24) * 0x01010101u;
+    TE_UNROLL
+    for (uint32_t& word : random.word) word = (word & 0x7F7F7F7Fu) + carry_if_kept;
+    return random;
+  }
+
+  // Bit (query slot + 8 * key slot) is set where the score is kept.
+  TE_HOST_DEVICE uint32_t cell_bits(uint32_t query_cell, uint32_t key_cell) const {
+    const RandomWords signs = cell_signs(query_cell, key_cell);
     uint32_t bits = 0;
     TE_UNROLL
-    for (int slot = 0; slot < 4; ++slot) {
-      const uint32_t carries = (random.word[slot] & 0x7F7F7F7Fu) + carry_if_kept;
-      bits |= carries >> (7 - slot) & (0x01010101u << slot);
-    }
+    for (int slot = 0; slot < 4; ++slot)
+      bits |= signs.word[slot] >> (7 - slot) & 0x01010101u << slot;
     return bits;
   }
 

@@ -58,6 +58,8 @@ Params prepare_params(const Call& call, const Problem& problem, const Inputs& in
                       const Outputs& outputs) {
   Params params;
   params.problem = problem;
+  params.problem.head_qk = inputs.q.size[3];  // padded to whole chunks
+  params.problem.head_v = inputs.v.size[3];
   params.inputs = inputs;
   params.outputs = outputs;
   if (problem.dropout == 0) params.inputs.seed = {};
@@ -130,7 +132,9 @@ CatalogueEntry* find_summing_kernel(const Call& call, const Params& params) {
 
 void run_summing_passes(const Call& call, Params& params, CatalogueEntry& kernel) {
   const Gradients& gradients = params.gradients;
-  const Schedule query_tiles = params.schedule;
+  const Schedule query_tiles = params.schedule = schedule_queries(call, params);
+  prepare_schedule(call, params, {{gradients.dq}});
+  fill_query_scratch(call, params);
   run_pass(call, params, kernel, {{gradients.dk, gradients.dv}});
   if (!makes_dv(kernel.pass)) run_pass(call, params, require_kernel(call, params, Pass::kDv), {});
   params.schedule = query_tiles;
@@ -165,14 +169,10 @@ void backward(const Call& call, const Problem& problem, const Inputs& inputs,
   CatalogueEntry* summing = find_summing_kernel(call, params);
 
   params.queries = allocate_query_scratch(call, params, summing ? summing->head_qk : 0);
-  params.schedule = schedule_queries(call, params);
-  prepare_schedule(call, params, {{gradients.dq}});
-  fill_query_scratch(call, params);
-
   if (summing) {
     run_summing_passes(call, params, *summing);
   } else {
-    run_pass(call, params, require_kernel(call, params, Pass::kDq), {});
+    run_pass(call, params, require_kernel(call, params, Pass::kDq), {{gradients.dq}});
     run_key_passes(call, params);
   }
   if (gradients.dbias) run_bias_pass(call, params);

@@ -56,8 +56,8 @@ struct PackedMask {
   }
 };
 
-// What the backward keeps for each query, as [heads, rows]. A probability is
-// exp2((score - base) * log2_unit - shift).
+// What the backward keeps for each query, as [heads, rows]. The dq pass fills it, or else a kernel
+// of its own. A probability is exp2((score - base) * log2_unit - shift).
 struct QueryScratch {
   static constexpr int kAlignment = 128;  // of each sequence, so that whole tiles can be copied
 

@@ -91,6 +91,7 @@ TensorMaps encode_tensor_maps(const Params& params, const Kernel& kernel) {
   }
   maps.first = map_rows(transposed ? inputs.q : inputs.k, kernel.columns);
   maps.second = map_rows(transposed ? params.dout : inputs.v, kernel.columns);
+  if (kernel.pass == Pass::kDq) maps.out = map_rows(params.outputs.out, kHeldBoxRows);
   if (kernel.stores_by_tma) {
     const OperandPair results = result_pair(params, kernel.pass);
     maps.first_result = map_rows(results.first, kHeldBoxRows);

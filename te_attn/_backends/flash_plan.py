@@ -12,7 +12,7 @@ from te_attn._problem import Problem
 
 _TILE, _TALL_TILE = 128, 192  # rows
 _CACHE_BYTES = 12 << 20  # of the queries' side that one block may stream and still find in L2
-_MOST_PART_BYTES = 1 << 30
+_SHORT_SEQUENCE, _SHORT_SCRATCH_BYTES = 32768, 2 << 30
 SWITCH_CHOICES = {
     "TE_ATTN_FLASH_FAMILY": ("sm80", "sm90"),
     "TE_ATTN_FLASH_SHARED_KB": ("99", "163", "227"),
@@ -88,10 +88,18 @@ def _one_pass_pays(problem: Problem, uses_sm90: bool) -> bool:
         fewest_keys = 384
     else:
         fewest_keys = 640 if max(problem.head_qk, problem.head_v) <= 64 else 1800
+    return _keys_per_query(problem) >= fewest_keys and _one_pass_fits(problem)
+
+
+def _one_pass_fits(problem: Problem) -> bool:
+    """On long sequences, training must take no more than twice the bytes of its own tensors."""
+    queries = (problem.tokens_q or problem.batch * problem.seq_q) * problem.heads
+    kv_bytes = 2 * _keys(problem) * problem.kv_heads * (problem.head_qk + problem.head_v)
     parts = _parts_for_cache(problem)
-    part_bytes = 2 * _keys(problem) * problem.kv_heads * (problem.head_qk + problem.head_v)
-    fits = parts == 1 or parts * part_bytes <= _MOST_PART_BYTES
-    return fits and _keys_per_query(problem) >= fewest_keys
+    kernel_width = 1 << (max(problem.head_qk, problem.head_v, 64) - 1).bit_length()
+    scratch = 4 * queries * kernel_width + (parts * kv_bytes if parts > 1 else 0)
+    is_small = problem.seq_kv <= _SHORT_SEQUENCE and scratch <= _SHORT_SCRATCH_BYTES
+    return is_small or scratch <= 3 * queries * problem.head_qk + 2 * kv_bytes
 
 
 def _keys(problem: Problem) -> int:

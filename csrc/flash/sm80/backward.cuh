@@ -16,13 +16,15 @@ namespace te_attn::flash::sm80 {
 template <typename Config>
 struct BackwardStorage {
   static constexpr int kStages = 2;
+  static_assert(Config::kTransposed ? Config::kColumns <= 64 : Config::kRows % 64 == 0,
+                "the dq pass must fill all of the scratch that the others read");
 
   SharedTile<Config::kRows, Config::kHeadQk> held_first;
   TileIf<Config::kFirstGradient, Config::kRows, Config::kHeadV> held_second;
   SharedTile<Config::kColumns, Config::kHeadQk> first[kStages];
   SharedTile<Config::kColumns, Config::kHeadV> second[kStages];
   TileIf<Config::kSumsDq, Config::kRows, round_up(Config::kColumns, kSlabColumns)> grads;
-  SharedStatistics<Config> statistics[Config::kTransposed ? kStages : 1];
+  SharedStatistics<Config> statistics[kStages];  // if columns are queries
 };
 
 TE_DEVICE void add_to_global(float* target, const float* values) {
@@ -80,8 +82,13 @@ __global__ void __launch_bounds__(Config::kThreads, Config::kBlocksPerSm)
   if constexpr (Config::kFirstGradient) {
     copy_operand<Config>(shared.held_second, held.second, work.rows, held_head, work.row);
   }
+  RowStatistics row_statistics[kStrips];
   if constexpr (!kTransposed) {
-    copy_statistics(shared.statistics[0], params, scratch_index(params, work, work.head, work.row));
+    TE_UNROLL
+    for (int strip = 0; strip < kStrips; ++strip) {
+      row_statistics[strip].template compute<Config>(params, work,
+                                                     Config::strip_row(strip) + lane_row());
+    }
   }
 
   Fragment<Config::kHeadQk> first_gradient[kStrips] = {};
@@ -121,13 +128,10 @@ __global__ void __launch_bounds__(Config::kThreads, Config::kBlocksPerSm)
       Operand<kColumns> packed_probs[kStrips], packed_grads[kStrips];
       TE_UNROLL
       for (int strip = 0; strip < kStrips; ++strip) {
-        RowStatistics row_statistics;
-        if constexpr (!kTransposed) {
-          row_statistics.load(shared.statistics[0], Config::strip_row(strip) + lane_row());
-        }
-        differentiate_scores<Config>({params, work, rows[strip], column, needs_mask},
-                                     pick<kTransposed>(shared.statistics[stage], row_statistics),
-                                     GlobalBias<Config>{}, probs[strip], grads[strip], [] {});
+        differentiate_scores<Config>(
+            {params, work, rows[strip], column, needs_mask},
+            pick<kTransposed>(shared.statistics[stage], row_statistics[strip]),
+            GlobalBias<Config>{}, probs[strip], grads[strip], [] {});
         packed_probs[strip] = to_operand<Element>(probs[strip]);
         packed_grads[strip] = to_operand<Element>(grads[strip]);
         if constexpr (Config::kSumsDq) {

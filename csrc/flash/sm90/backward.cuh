@@ -56,6 +56,7 @@ class BackwardConsumer : public Consumer<Config> {
   TE_DEVICE void run() {
     shared_.works.for_each([&](const Work& work, uint32_t item) {
       held_stage_ = item % Config::kHeldStages;
+      if constexpr (!kTransposed) row_statistics_.compute<Config>(params_, work, row_in_tile());
       first_gradient_ = {};
       second_gradient_ = {};
       await_held(work, item);
@@ -83,8 +84,6 @@ class BackwardConsumer : public Consumer<Config> {
 
   TE_DEVICE void await_held(const Work& work, uint32_t item) {
     shared_.held_ring[group()].wait(item);
-    if constexpr (!kTransposed)
-      row_statistics_.load(shared_.statistics[held_stage_], row_in_tile());
     if constexpr (Config::kSumsDq) {
       shared_.held_ring[1 - group()].wait(item);
       const int row = work.row + group() * kGroupRows;

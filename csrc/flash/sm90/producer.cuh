@@ -61,6 +61,7 @@ class Producer {
     shared_.works.for_each([&](const Work& work, uint32_t item) {
       // With one buffer the consumers wait for this load, so it had better come from L2.
       if (Config::kHeldStages == 1 && item > 0 && elect_one_lane()) prefetch_held(work);
+      if constexpr (Config::kPass == Pass::kDq) prefetch_forward_results(work);
       TE_NO_UNROLL
       for (int group = 0; group < Config::kGroups; ++group) {
         Barrier& landed = reclaim_held(item, group);
@@ -111,22 +112,29 @@ class Producer {
     }
   }
 
+  // The consumers read these themselves, for the rows' statistics.
+  TE_DEVICE void prefetch_forward_results(const Work& work) const {
+    const int row = work.row + lane_index() * (Config::kRows / 32);
+    if (row < work.rows.real.end) {
+      prefetch_to_l2(work.rows.statistic_of(params_.outputs.lse, row, work.head));
+    }
+    if (!elect_one_lane()) return;
+    TE_NO_UNROLL
+    for (int group = 0; group < Config::kGroups; ++group) {
+      held_rows(params_.outputs.out, work, group).template prefetch<Config::kHeadV>(maps_.out);
+    }
+  }
+
   TE_DEVICE void load_held(const Work& work, int stage, int group, Barrier& landed) {
-    constexpr bool kHoldsStatistics = Config::kPass == Pass::kDq;
     const OperandPair held = operand_pair<kTransposed>(params_);
     const int row = work.row + group * kGroupRows;
     landed.arrive_expecting(Shared::HeldFirst::kBytes +
-                            Shared::kHoldsSecond * Shared::HeldSecond::kBytes +
-                            kHoldsStatistics * statistics_bytes(kGroupRows));
+                            Shared::kHoldsSecond * Shared::HeldSecond::kBytes);
     held_rows(held.first, work, group)
         .copy_to(shared_.held_first[stage][group], maps_.held_first, landed);
     if constexpr (Shared::kHoldsSecond) {
       held_rows(held.second, work, group)
           .copy_to(shared_.held_second[stage][group], maps_.held_second, landed);
-    }
-    if constexpr (kHoldsStatistics) {
-      load_statistics(shared_.statistics[stage], group * kGroupRows, kGroupRows,
-                      scratch_index(params_, work, work.head, row), landed);
     }
     if constexpr (Config::kStoresByTma) {
       const OperandPair results = result_pair(params_, Config::kPass);
@@ -136,18 +144,19 @@ class Producer {
     }
   }
 
-  TE_DEVICE int statistics_bytes(int queries) const {
-    return (2 + Config::has(kBias, params_.features)) * queries * sizeof(float);
+  TE_DEVICE int statistics_bytes() const {
+    return (2 + Config::has(kBias, params_.features)) * Config::kColumns * sizeof(float);
   }
 
-  TE_DEVICE void load_statistics(SharedStatistics<Config>& target, int first, int queries,
-                                 int64_t index, Barrier& landed) const {
+  TE_DEVICE void load_statistics(SharedStatistics<Config>& target, const Tile& tile,
+                                 Barrier& landed) const {
+    constexpr int kBytes = sizeof(target.shifts);
     const QueryScratch& scratch = params_.queries;
-    const int bytes = queries * sizeof(float);
-    copy_bytes(target.shifts + first, scratch.shift + index, bytes, landed);
-    copy_bytes(target.deltas + first, scratch.delta + index, bytes, landed);
+    const int64_t index = scratch_index(params_, tile.work, tile.head, tile.column);
+    copy_bytes(target.shifts, scratch.shift + index, kBytes, landed);
+    copy_bytes(target.deltas, scratch.delta + index, kBytes, landed);
     if (Config::has(kBias, params_.features)) {
-      copy_bytes(target.bases + first, scratch.base + index, bytes, landed);
+      copy_bytes(target.bases, scratch.base + index, kBytes, landed);
     }
   }
 
@@ -164,14 +173,11 @@ class Producer {
     Barrier& landed = shared_.first_ring.acquire(tile.number);
     if (!elect_one_lane()) return;
     landed.arrive_expecting(Shared::First::kBytes + Config::kStreamsPairs * Shared::Second::kBytes +
-                            kTransposed * statistics_bytes(Config::kColumns));
+                            kTransposed * statistics_bytes());
     first.copy_to(shared_.first[stage], maps_.first, landed);
     if constexpr (Config::kStreamsPairs)
       second.copy_to(shared_.second[stage], maps_.second, landed);
-    if constexpr (kTransposed) {
-      load_statistics(shared_.statistics[stage], 0, Config::kColumns,
-                      scratch_index(params_, tile.work, tile.head, tile.column), landed);
-    }
+    if constexpr (kTransposed) load_statistics(shared_.statistics[stage], tile, landed);
   }
 
   TE_DEVICE void load_second(const Tile& tile) {

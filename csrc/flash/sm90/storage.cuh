@@ -31,9 +31,7 @@ struct Storage {
   Bias bias[Config::kBiasStages];
   Grads grads[Config::kSumsDq ? 2 : 0][kGroups];
   float4 dq[Config::kSumsDq ? Config::kConsumerWarps : 0][kSlabColumns / 8][32];
-  SharedStatistics<Config> statistics[kTransposed                  ? Config::kFirstStages
-                                      : Config::kPass == Pass::kDq ? Config::kHeldStages
-                                                                   : 0];
+  SharedStatistics<Config> statistics[kTransposed ? Config::kFirstStages : 0];
   MappedRows result_rows[Config::kHeldStages][kGroups][2];  // where each held buffer's result goes
 
   WorkQueue<Config> works;

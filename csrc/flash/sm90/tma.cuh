@@ -61,6 +61,10 @@ class MappedRows {
   int row_, shift_, offset_;
 };
 
+TE_DEVICE void prefetch_to_l2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
 template <typename... Maps>
 TE_DEVICE void prefetch_maps(const Maps&... maps) {
   for (const CUtensorMap* map : {&maps...}) asm volatile("prefetch.tensormap [%0];" ::"l"(map));

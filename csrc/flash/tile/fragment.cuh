@@ -81,6 +81,23 @@ TE_DEVICE float quad_sum(float value) {
   return value + __shfl_xor_sync(kAllLanes, value, 2);
 }
 
+// Sums two rows for the price of one: even lanes get the first row's sum, and odd lanes the
+// second's.
+TE_DEVICE float quad_sum_by_row(const float (&shares)[2]) {
+  const bool odd = threadIdx.x % 2;
+  const float sum =
+      (odd ? shares[1] : shares[0]) + __shfl_xor_sync(kAllLanes, odd ? shares[0] : shares[1], 1);
+  return sum + __shfl_xor_sync(kAllLanes, sum, 2);
+}
+
+// Gives every lane both rows' values, from the one that it has.
+TE_DEVICE void share_rows(float own, float (&both)[2]) {
+  const bool odd = threadIdx.x % 2;
+  const float other = __shfl_xor_sync(kAllLanes, own, 1);
+  both[0] = odd ? other : own;
+  both[1] = odd ? own : other;
+}
+
 // Word i of the quad's lane j trades places with word j of lane i.
 TE_DEVICE void quad_transpose(uint32_t (&words)[4]) {
   TE_UNROLL

@@ -6,23 +6,33 @@
 
 namespace te_attn::flash {
 
+// A lane's first score, as the dropout pattern counts positions.
+struct DropoutOrigin {
+  DropoutPattern pattern;
+  uint32_t row, column;
+  bool is_aligned;  // with the pattern's cells; only a shard may not be
+};
+
+template <typename Config>
+TE_DEVICE DropoutOrigin dropout_origin(const ScoreTile& tile) {
+  const Params& params = tile.params;
+  const Work& work = tile.work;
+  const uint32_t down = Config::kGeneral ? work.rows.position : 0;
+  const uint32_t across = Config::kGeneral ? work.columns.position : 0;
+  return {{work.seed, params.constants.keep_threshold,
+           static_cast<uint32_t>(work.batch + params.problem.batch_offset),
+           static_cast<uint32_t>(tile.rows.head[0] + params.problem.head_offset)},
+          down + tile.rows.index[0],
+          across + tile.column + lane_column(),
+          (down | across) % 16 == 0};
+}
+
 template <typename Config, int kColumns>
 class KeepBits {
  public:
   TE_DEVICE void draw(const ScoreTile& tile) {
-    const Params& params = tile.params;
-    const Work& work = tile.work;
-    const DropoutPattern pattern{
-        work.seed, params.constants.keep_threshold,
-        static_cast<uint32_t>(work.batch + params.problem.batch_offset),
-        static_cast<uint32_t>(tile.rows.head[0] + params.problem.head_offset)};
-    uint32_t row = tile.rows.index[0], column = tile.column + lane_column();
-    if constexpr (Config::kGeneral) row += work.rows.position, column += work.columns.position;
-    if (!Config::kGeneral || (work.rows.position | work.columns.position) % 16 == 0) {
-      draw_by_cell(pattern, row, column);
-    } else {
-      draw_by_score(pattern, row, column);
-    }
+    const auto [pattern, row, column, is_aligned] = dropout_origin<Config>(tile);
+    is_aligned ? draw_by_cell(pattern, row, column) : draw_by_score(pattern, row, column);
   }
 
   TE_DEVICE bool keeps(int half, int offset) const {
@@ -77,5 +87,39 @@ class KeepBits {
 
   uint32_t words_[kWords];
 };
+
+// The forward's dropout. Rounded probabilities are cleared two at a time, by spreading the signs
+// that Philox gives over their 16 bits.
+template <typename Config, int kColumns>
+TE_DEVICE void drop_from_operand(const ScoreTile& tile, Operand<kColumns>& probs) {
+  const auto [pattern, row, column, is_aligned] = dropout_origin<Config>(tile);
+  if (!is_aligned) {
+    using Element = typename Config::Element;
+    KeepBits<Config, kColumns> kept;
+    kept.draw(tile);
+    Fragment<kColumns> values = to_fragment<Element>(probs);
+    kept.drop(values);
+    probs = to_operand<Element>(values);
+    return;
+  }
+  // As in KeepBits, even rows draw the first of two cells and odd rows the second.
+  const uint32_t odd = row % 2;
+  TE_UNROLL
+  for (int pair = 0; pair < kColumns / 32; ++pair) {
+    const RandomWords signs =
+        pattern.cell_signs(pattern.cell_of(row), pattern.cell_of(column + 16 * odd) + 8 * pair);
+    TE_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      const uint32_t upper = signs.word[2 * half], lower = signs.word[2 * half + 1];
+      const uint32_t own = odd ? lower : upper;
+      const uint32_t received = __shfl_xor_sync(kAllLanes, odd ? upper : lower, 4);
+      TE_UNROLL
+      for (int i = 0; i < 4; ++i) {
+        const uint32_t selector = (0x9988 + 0x2222 * i) ^ 0x4444 * odd;
+        probs.step[2 * pair + i / 2][i % 2 * 2 + half] &= permute_bytes(own, received, selector);
+      }
+    }
+  }
+}
 
 }  // namespace te_attn::flash

@@ -20,6 +20,20 @@ TE_DEVICE T warp_uniform(T value) {
 // The lowest `count` bits, for any count.
 TE_DEVICE uint32_t low_bits(int count) { return __funnelshift_lc(kAllLanes, 0, larger(count, 0)); }
 
+// Each digit of the selector picks one of the eight bytes; adding 8 picks its sign, repeated.
+TE_DEVICE uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t selector) {
+  uint32_t word;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(word) : "r"(low), "r"(high), "r"(selector));
+  return word;
+}
+
+// A cache policy for data that is read once, so that it pushes nothing else out of L2.
+TE_DEVICE uint64_t read_once_policy() {
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  return policy;
+}
+
 TE_DEVICE float fast_exp2(float x) {
   float y;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));

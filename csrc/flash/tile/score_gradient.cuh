@@ -4,53 +4,10 @@
 #include "flash/tile/keep_bits.cuh"
 #include "flash/tile/masking.cuh"
 #include "flash/tile/operand_pair.cuh"
+#include "flash/tile/row_statistics.cuh"
 #include "flash/tile/score_changes.cuh"
 
 namespace te_attn::flash {
-
-TE_DEVICE int64_t scratch_index(const Params& params, const Work& work, int head, int query) {
-  return head * params.queries.rows + work.scratch_row + query;
-}
-
-// The QueryScratch of a tile's queries, in shared memory.
-template <typename Config>
-struct alignas(16) SharedStatistics {
-  static constexpr int kQueries = Config::kTransposed ? Config::kColumns : Config::kRows;
-
-  float shifts[kQueries], deltas[kQueries];
-  float bases[Config::may_have(kBias) ? kQueries : 4];
-
-  // These serve when columns are queries.
-  TE_DEVICE float shift(int, int offset) const { return read(shifts, offset); }
-  TE_DEVICE float delta(int, int offset) const { return read(deltas, offset); }
-  TE_DEVICE float base(int, int offset) const { return read(bases, offset); }
-
-  TE_DEVICE void fetch_deltas() const {}
-
-  TE_DEVICE static float read(const float* values, int offset) {
-    const float2 pair = *reinterpret_cast<const float2*>(values + lane_column() + offset / 2 * 2);
-    return offset % 2 ? pair.y : pair.x;
-  }
-};
-
-// The QueryScratch of a lane's two rows, when rows are queries.
-struct RowStatistics {
-  float shifts[2], deltas[2], bases[2];
-
-  template <typename Config>
-  TE_DEVICE void load(const SharedStatistics<Config>& shared, int row_in_tile) {
-    TE_UNROLL
-    for (int half = 0; half < 2; ++half) {
-      shifts[half] = shared.shifts[row_in_tile + 8 * half];
-      deltas[half] = shared.deltas[row_in_tile + 8 * half];
-      if (Config::may_have(kBias)) bases[half] = shared.bases[row_in_tile + 8 * half];
-    }
-  }
-  TE_DEVICE void fetch_deltas() const {}
-  TE_DEVICE float shift(int half, int) const { return shifts[half]; }
-  TE_DEVICE float delta(int half, int) const { return deltas[half]; }
-  TE_DEVICE float base(int half, int) const { return bases[half]; }
-};
 
 // Turns capped products into probabilities.
 template <typename Config, int kColumns, typename Statistics, typename BiasSource, typename Hide>

@@ -61,8 +61,7 @@ class OnlineSoftmax {
     // A quad's even lanes finish its first row, and its odd lanes the second.
     const bool odd = threadIdx.x % 2;
     const auto mine = [&](const auto& pair) { return odd ? pair[1] : pair[0]; };
-    float sum = mine(sum_) + __shfl_xor_sync(kAllLanes, odd ? sum_[0] : sum_[1], 1);
-    sum += __shfl_xor_sync(kAllLanes, sum, 2);
+    const float sum = quad_sum_by_row(sum_);
 
     const int row = mine(rows.index), head = mine(rows.head);
     const bool writes = row < work.rows.real.end && threadIdx.x % 4 < 2;
@@ -71,8 +70,9 @@ class OnlineSoftmax {
     const float scale = finish_row(params, work.rows, row, head,
                                    hole ? -kInfinity : mine(max_) * params.constants.unit,
                                    hole ? 0 : sum, hole ? -kInfinity : sink, writes);
-    const float other = __shfl_xor_sync(kAllLanes, scale, 1);
-    return to_result<Element>(out, {odd ? other : scale, odd ? scale : other});
+    float scales[2];
+    share_rows(scale, scales);
+    return to_result<Element>(out, scales);
   }
 
   // Leaves one split's unnormalised result for merge_splits.
@@ -134,12 +134,9 @@ class OnlineSoftmax {
       score = fast_exp2(fmaf(score, log2_unit, -shift[half]));
       sums[half] += score;
     });
-    if (Config::has(kDropout, tile.params.features)) {
-      KeepBits<Config, kColumns> kept;
-      kept.draw(tile);
-      kept.drop(scores);
-    }
-    return to_operand<Element>(scores);
+    Operand<kColumns> probs = to_operand<Element>(scores);
+    if (Config::has(kDropout, tile.params.features)) drop_from_operand<Config>(tile, probs);
+    return probs;
   }
 
   // Gives the value to subtract from each row. A maximum moves only when it is passed by more than

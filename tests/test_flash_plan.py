@@ -1,0 +1,51 @@
+"""The choices among flash's GPU algorithms, which need no GPU."""
+
+from dataclasses import replace
+
+import pytest
+
+from te_attn._backends.flash_plan import Switches, plan
+from te_attn._bench.rows import find_rows
+from te_attn._device import made_up_device
+
+HOPPER = made_up_device("sm90")
+(LLAMA,) = find_rows(["llama3-8b"])
+
+
+def planned(switches=(), device=HOPPER, **changes):
+    return plan(replace(LLAMA, **changes).problem(train=True), device, Switches(*switches))
+
+
+def test_one_pass_needs_rows_that_see_many_keys():
+    assert planned().one_pass
+    assert not planned(window=127).one_pass
+    assert not planned(seq_q=512, seq_kv=512).one_pass
+
+
+def test_determinism_overrules_the_switch():
+    assert not planned(("", "", "one_pass"), deterministic=True).one_pass
+
+
+def test_a_group_is_split_to_fit_the_cache_or_fill_the_device():
+    assert planned().key_parts == 4
+    assert planned(deterministic=True).key_parts == 1
+    assert planned(deterministic=True, batch=1, seq_q=1024, seq_kv=1024).key_parts == 4
+
+
+@pytest.mark.parametrize(("kv_heads", "head"), [(8, 128), (1, 128), (32, 8)])
+def test_long_sequences_get_no_large_scratch(kv_heads, head):
+    sizes = {"seq_q": 131072, "seq_kv": 131072, "head_qk": head, "head_v": head}
+    chosen = planned(kv_heads=kv_heads, **sizes)
+    assert (chosen.one_pass, chosen.key_parts) == (False, 1)
+
+
+def test_a_smaller_limit_applies_to_the_sm80_family_alone():
+    assert planned(("SM80", "99")).shared_limit == 99 * 1024
+    assert planned(("", "99")).shared_limit == 227 * 1024
+
+
+def test_bad_switches_are_named():
+    with pytest.raises(ValueError, match="TE_ATTN_FLASH_SHARED_KB is '64'; expected one of 99"):
+        planned(("", "64"))
+    with pytest.raises(ValueError, match="'sm90', which is not built"):
+        planned(("sm90",), made_up_device("sm80"))
