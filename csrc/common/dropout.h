@@ -15,18 +15,33 @@ struct RandomWords {
   uint32_t word[4];
 };
 
+struct WideProduct {
+  uint32_t low, high;
+};
+
+TE_HOST_DEVICE WideProduct multiply_wide(uint32_t a, uint32_t b) {
+#ifdef __CUDA_ARCH__
+  // Written in C++, each product is followed by a needless addition.
+  WideProduct product;
+  asm("{ .reg .b64 wide; mul.wide.u32 wide, %2, %3; mov.b64 {%0, %1}, wide; }"
+      : "=r"(product.low), "=r"(product.high)
+      : "r"(a), "r"(b));
+  return product;
+#else
+  return {a * b, static_cast<uint32_t>(uint64_t{a} * b >> 32)};
+#endif
+}
+
 // Philox4x32 (Salmon et al., 2011), with the 7 rounds that they found to pass BigCrush. Its key
 // is fixed, which makes the round keys constants; the seed goes into the counter instead.
 TE_HOST_DEVICE RandomWords philox(RandomWords counter) {
   uint32_t key_low = 0x243F6A88u, key_high = 0x85A308D3u;
   TE_UNROLL
   for (int round = 0; round < 7; ++round) {
-    const uint64_t first = uint64_t{0xD2511F53u} * counter.word[0];
-    const uint64_t second = uint64_t{0xCD9E8D57u} * counter.word[2];
-    counter = {{static_cast<uint32_t>(second >> 32) ^ counter.word[1] ^ key_low,
-                static_cast<uint32_t>(second),
-                static_cast<uint32_t>(first >> 32) ^ counter.word[3] ^ key_high,
-                static_cast<uint32_t>(first)}};
+    const WideProduct first = multiply_wide(counter.word[0], 0xD2511F53u);
+    const WideProduct second = multiply_wide(counter.word[2], 0xCD9E8D57u);
+    counter = {{second.high ^ counter.word[1] ^ key_low, second.low,
+                first.high ^ counter.word[3] ^ key_high, first.low}};
     key_low += 0x9E3779B9u;
     key_high += 0xBB67AE85u;
   }

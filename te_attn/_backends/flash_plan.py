@@ -66,7 +66,7 @@ def _keys_per_query(problem: Problem) -> float:
     """An estimate, since lengths are on the device."""
     keys: float = problem.seq_kv
     if problem.kv_format == "thd":  # long sequences hold more than their share of the queries
-        keys = min(keys, 3 * problem.tokens_kv / problem.batch)
+        keys = min(keys, 2 * problem.tokens_kv / problem.batch)
     left, right = problem.window
     before = keys / 2 if left < 0 else min(left, keys / 2)
     after = keys / 2 if right < 0 else min(right, keys / 2)
@@ -86,8 +86,10 @@ def _one_pass_pays(problem: Problem, uses_sm90: bool) -> bool:
     """It saves two of seven products and one softmax, and pays for a float32 copy of dq."""
     if not uses_sm90 or problem.dropout:
         fewest_keys = 384
+    elif max(problem.head_qk, problem.head_v) <= 64:
+        fewest_keys = 900
     else:
-        fewest_keys = 640 if max(problem.head_qk, problem.head_v) <= 64 else 1800
+        fewest_keys = 2000 if _parts_for_cache(problem) == 1 else 3000
     return _keys_per_query(problem) >= fewest_keys and _one_pass_fits(problem)
 
 

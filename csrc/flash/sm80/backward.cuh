@@ -128,10 +128,12 @@ __global__ void __launch_bounds__(Config::kThreads, Config::kBlocksPerSm)
       Operand<kColumns> packed_probs[kStrips], packed_grads[kStrips];
       TE_UNROLL
       for (int strip = 0; strip < kStrips; ++strip) {
+        const ScoreTile tile{params, work, rows[strip], column, needs_mask};
+        KeepBits<Config, kColumns> kept;
+        kept.draw(tile);
         differentiate_scores<Config>(
-            {params, work, rows[strip], column, needs_mask},
-            pick<kTransposed>(shared.statistics[stage], row_statistics[strip]),
-            GlobalBias<Config>{}, probs[strip], grads[strip], [] {});
+            tile, pick<kTransposed>(shared.statistics[stage], row_statistics[strip]),
+            GlobalBias<Config>{}, kept, probs[strip], grads[strip], [] {});
         packed_probs[strip] = to_operand<Element>(probs[strip]);
         packed_grads[strip] = to_operand<Element>(grads[strip]);
         if constexpr (Config::kSumsDq) {

@@ -118,9 +118,11 @@ TE_DEVICE void add_contribution(Fragment<Config::kColumns>& sums,
     const int column = work.visited.begin + first;
     const bool needs_mask =
         params.mask || column < work.reach[0].all.begin || column + kWidth > work.reach[0].all.end;
-    differentiate_scores<Config>({params, work, rows, column, needs_mask}, statistics,
-                                 HeldBias<Config::kColumns>{bias, first}, probs[0], grads[0],
-                                 [] {});
+    const ScoreTile tile{params, work, rows, column, needs_mask};
+    KeepBits<Config, kWidth> kept;
+    kept.draw(tile);
+    differentiate_scores<Config>(tile, statistics, HeldBias<Config::kColumns>{bias, first}, kept,
+                                 probs[0], grads[0], [] {});
     grads[0].for_each([&](float grad, int half, int offset) {
       if (real[half]) sums.at(half, first + offset) += grad;
     });

@@ -18,13 +18,6 @@ TE_DEVICE void copy_chunk(uint32_t target, const void* source) {
                : "memory");
 }
 
-TE_DEVICE void copy_chunk_once(uint32_t target, const void* source) {
-  asm volatile(
-      "cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2;" ::"r"(target),
-      "l"(source), "l"(read_once_policy())
-      : "memory");
-}
-
 // Waits for the whole block's copies. The barrier also ends every warp's earlier reads.
 TE_DEVICE void await_copies() {
   asm volatile("cp.async.wait_all;" ::: "memory");
@@ -86,9 +79,7 @@ class RowSource {
           tile.address() + Tile::offset_of(row + down % 8, column) + down / 8 * 8 * kSlabRowBytes;
       TE_UNROLL
       for (int slab = 0; slab < Tile::kSlabs; ++slab) {
-        const uint32_t to = target + slab * Tile::kSlabBytes;
-        const Element* from = source + slab * kSlabColumns;
-        Config::kPass == Pass::kDecode ? copy_chunk_once(to, from) : copy_chunk(to, from);
+        copy_chunk(target + slab * Tile::kSlabBytes, source + slab * kSlabColumns);
       }
     }
   }

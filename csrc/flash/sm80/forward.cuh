@@ -78,7 +78,9 @@ __global__ void __launch_bounds__(Config::kThreads, Config::kBlocksPerSm)
     TE_UNROLL
     for (int strip = 0; strip < kStrips; ++strip) {
       const ScoreTile tile{params, work, rows[strip], column, needs_mask};
-      softmax[strip].update(tile, GlobalBias<Config>{}, scores[strip], probs[strip]);
+      KeepSigns<Config, kColumns> kept;
+      kept.draw(tile);
+      softmax[strip].update(tile, GlobalBias<Config>{}, kept, scores[strip], probs[strip]);
       softmax[strip].rescale(out[strip]);
     }
     multiply<Element>(out, probs, shared.v);

@@ -114,11 +114,13 @@ class BackwardConsumer : public Consumer<Config> {
       multiply_by_transpose<Element>(grads, held_second(), second);
     }
     turns_.pass();
+    KeepBits<Config, kColumns> kept;
+    Base::draw_while_waiting(tile, kept);
     Base::await_bias();
 
     Operand<kColumns> packed_probs, packed_grads;
     await_products<Config::kFirstGradient && !kStaggers>(probs);
-    differentiate_scores<Config>(tile, statistics, *this, probs, grads, [&] {
+    differentiate_scores<Config>(tile, statistics, *this, kept, probs, grads, [&] {
       if constexpr (kStaggers) {
         packed_probs = to_operand<Element>(probs);
         multiply<Element>(second_gradient_, packed_probs, second);

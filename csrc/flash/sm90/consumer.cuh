@@ -35,6 +35,17 @@ class Consumer {
     if (stages_bias()) shared_.bias_ring.release(tile_);
   }
 
+  // Dropout needs no scores, so it is drawn while their product runs.
+  template <typename Kept>
+  TE_DEVICE void draw_while_waiting(const ScoreTile& tile, Kept& kept) const {
+    if constexpr (Config::may_have(kDropout)) {
+      kept.draw(tile);
+      kept.pin();
+      // This never waits. Its branch stops ptxas from moving the wait for the product up here.
+      if (!Config::kGeneral) shared_.first_ring.wait(tile_);
+    }
+  }
+
   TE_DEVICE int group() const { return warp_ / kGroupWarps; }
   TE_DEVICE int strip_in_group() const { return 16 * (warp_ % kGroupWarps); }
   TE_DEVICE int row_in_tile() const { return 16 * warp_ + lane_row(); }

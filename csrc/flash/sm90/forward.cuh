@@ -57,6 +57,8 @@ class ForwardConsumer : public Consumer<Config> {
                                    shared_.first[tile_ % Config::kFirstStages]);
     start_values(has_previous);
     turns_.pass();
+    KeepSigns<Config, Config::kColumns> kept;
+    Base::draw_while_waiting(tile, kept);
     Base::await_bias();
 
     await_products<1>(scores);
@@ -75,9 +77,9 @@ class ForwardConsumer : public Consumer<Config> {
     if (is_hidden) {
       probs = {};
     } else if constexpr (Config::kHopes && !kOpensWork) {
-      moved = softmax_.update_hopefully(tile, *this, scores, probs);
+      moved = softmax_.update_hopefully(tile, *this, kept, scores, probs);
     } else {
-      softmax_.update(tile, *this, scores, probs);
+      softmax_.update(tile, *this, kept, scores, probs);
     }
     Base::release_bias();
 

@@ -26,17 +26,15 @@ class Descriptor {
   uint32_t low_;
 };
 
-// Keeps the compiler from moving the fragment's reads and writes across this point.
 template <int kColumns>
 TE_DEVICE void pin(Fragment<kColumns>& fragment) {
-  fragment.for_each([](float& value, int, int) { asm volatile("" : "+f"(value)::"memory"); });
+  fragment.for_each([](float& value, int, int) { pin_register(value); });
 }
 
 template <int kColumns>
 TE_DEVICE void pin(Operand<kColumns>& operand) {
   TE_UNROLL
-  for (int i = 0; i < kColumns / 4; ++i)
-    asm volatile("" : "+r"(operand.step[i / 4][i % 4])::"memory");
+  for (int i = 0; i < kColumns / 4; ++i) pin_register(operand.step[i / 4][i % 4]);
 }
 
 // ptxas would give a plain copy the registers of its source, and then find them written while a

@@ -17,7 +17,7 @@ TE_DEVICE uint64_t hidden_keys(const Tensor& mask, const uint8_t* row, int first
       reinterpret_cast<uintptr_t>(row) % 16 == 0) {
     TE_UNROLL
     for (int i = 0; i < kBlock; i += 16) {
-      const uint4 bools = __ldcs(reinterpret_cast<const uint4*>(row + first + i));
+      const uint4 bools = *reinterpret_cast<const uint4*>(row + first + i);
       const uint64_t bits =
           bits_of(bools.x) | bits_of(bools.y) << 4 | bits_of(bools.z) << 8 | bits_of(bools.w) << 12;
       hidden |= bits << i;

@@ -29,11 +29,11 @@ template <typename Element>
 __global__ void __launch_bounds__(kThreads) fill_kernel(const __grid_constant__ Params params) {
   QueryTile tile;
   if (!find_tile(params, tile)) return;
+  RowStatistics{}.compute<Element, 128>(params, tile.queries, tile.head,
+                                        tile.row + threadIdx.x / 32 * 16 + lane_row(),
+                                        tile.index - tile.row);
   auto* sums = reinterpret_cast<float4*>(dq_sums_at(params, tile.index, 0));
   for (int i = threadIdx.x; i < kRows * params.queries.dq_width / 4; i += kThreads) sums[i] = {};
-  RowStatistics{}.compute<Element, 64>(params, tile.queries, tile.head,
-                                       tile.row + threadIdx.x / 32 * 16 + lane_row(),
-                                       tile.index - tile.row);
 }
 
 template <typename Element>

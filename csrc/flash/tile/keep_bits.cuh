@@ -31,8 +31,14 @@ template <typename Config, int kColumns>
 class KeepBits {
  public:
   TE_DEVICE void draw(const ScoreTile& tile) {
+    if (!Config::has(kDropout, tile.params.features)) return;
     const auto [pattern, row, column, is_aligned] = dropout_origin<Config>(tile);
     is_aligned ? draw_by_cell(pattern, row, column) : draw_by_score(pattern, row, column);
+  }
+
+  TE_DEVICE void pin() {
+    TE_UNROLL
+    for (uint32_t& word : words_) pin_register(word);
   }
 
   TE_DEVICE bool keeps(int half, int offset) const {
@@ -88,38 +94,63 @@ class KeepBits {
   uint32_t words_[kWords];
 };
 
-// The forward's dropout. Rounded probabilities are cleared two at a time, by spreading the signs
-// that Philox gives over their 16 bits.
+// The same for the forward, as bytes whose sign says whether to keep. Spread over 16 bits, they
+// clear rounded probabilities two at a time.
 template <typename Config, int kColumns>
-TE_DEVICE void drop_from_operand(const ScoreTile& tile, Operand<kColumns>& probs) {
-  const auto [pattern, row, column, is_aligned] = dropout_origin<Config>(tile);
-  if (!is_aligned) {
-    using Element = typename Config::Element;
-    KeepBits<Config, kColumns> kept;
-    kept.draw(tile);
-    Fragment<kColumns> values = to_fragment<Element>(probs);
-    kept.drop(values);
-    probs = to_operand<Element>(values);
-    return;
+class KeepSigns {
+ public:
+  TE_DEVICE void draw(const ScoreTile& tile) {
+    if (!Config::has(kDropout, tile.params.features)) return;
+    const auto [pattern, row, column, is_aligned] = dropout_origin<Config>(tile);
+    is_aligned ? draw_by_cell(pattern, row, column) : draw_by_score(tile);
   }
-  // As in KeepBits, even rows draw the first of two cells and odd rows the second.
-  const uint32_t odd = row % 2;
-  TE_UNROLL
-  for (int pair = 0; pair < kColumns / 32; ++pair) {
-    const RandomWords signs =
-        pattern.cell_signs(pattern.cell_of(row), pattern.cell_of(column + 16 * odd) + 8 * pair);
+
+  TE_DEVICE void pin() {
     TE_UNROLL
-    for (int half = 0; half < 2; ++half) {
-      const uint32_t upper = signs.word[2 * half], lower = signs.word[2 * half + 1];
-      const uint32_t own = odd ? lower : upper;
-      const uint32_t received = __shfl_xor_sync(kAllLanes, odd ? upper : lower, 4);
+    for (auto& cell : signs_) pin_register(cell[0]), pin_register(cell[1]);
+  }
+
+  TE_DEVICE void drop(Operand<kColumns>& probs) const {
+    TE_UNROLL
+    for (int i = 0; i < kColumns / 4; ++i) {
+      probs.step[i / 4][i % 4] &= spread_signs(signs_[i / 4][i % 2], i / 2 % 2);
+    }
+  }
+
+ private:
+  // As in KeepBits, even rows draw the first of two cells and odd rows the second.
+  TE_DEVICE void draw_by_cell(const DropoutPattern& pattern, uint32_t row, uint32_t column) {
+    const uint32_t odd = row % 2;
+    TE_UNROLL
+    for (int cell = 0; cell < kColumns / 16; cell += 2) {
+      const RandomWords drawn =
+          pattern.cell_signs(pattern.cell_of(row), pattern.cell_of(column + 16 * odd) + 4 * cell);
       TE_UNROLL
-      for (int i = 0; i < 4; ++i) {
-        const uint32_t selector = (0x9988 + 0x2222 * i) ^ 0x4444 * odd;
-        probs.step[2 * pair + i / 2][i % 2 * 2 + half] &= permute_bytes(own, received, selector);
+      for (int half = 0; half < 2; ++half) {
+        const uint32_t even_row = drawn.word[2 * half], odd_row = drawn.word[2 * half + 1];
+        const uint32_t received = __shfl_xor_sync(kAllLanes, odd ? even_row : odd_row, 4);
+        signs_[cell][half] = odd ? received : even_row;
+        signs_[cell + 1][half] = odd ? odd_row : received;
       }
     }
   }
-}
+
+  TE_DEVICE void draw_by_score(const ScoreTile& tile) {
+    KeepBits<Config, kColumns> bits;
+    bits.draw(tile);
+    TE_UNROLL
+    for (int i = 0; i < kColumns / 8; ++i) {
+      const int cell = i / 2, half = i % 2;
+      signs_[cell][half] = 0;
+      TE_UNROLL
+      for (int slot = 0; slot < 4; ++slot) {
+        if (bits.keeps(half, 16 * cell + slot / 2 * 8 + slot % 2))
+          signs_[cell][half] |= 0x80u << 8 * slot;
+      }
+    }
+  }
+
+  uint32_t signs_[kColumns / 16][2];
+};
 
 }  // namespace te_attn::flash

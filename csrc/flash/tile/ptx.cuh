@@ -17,21 +17,18 @@ TE_DEVICE T warp_uniform(T value) {
   return __shfl_sync(kAllLanes, value, 0);
 }
 
+// Keeps the compiler from moving the register's reads and writes across this point.
+TE_DEVICE void pin_register(uint32_t& word) { asm volatile("" : "+r"(word)::"memory"); }
+TE_DEVICE void pin_register(float& value) { asm volatile("" : "+f"(value)::"memory"); }
+
 // The lowest `count` bits, for any count.
 TE_DEVICE uint32_t low_bits(int count) { return __funnelshift_lc(kAllLanes, 0, larger(count, 0)); }
 
-// Each digit of the selector picks one of the eight bytes; adding 8 picks its sign, repeated.
-TE_DEVICE uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t selector) {
+// Takes the lower or upper two bytes, and repeats the sign of each over 16 bits.
+TE_DEVICE uint32_t spread_signs(uint32_t bytes, bool upper) {
   uint32_t word;
-  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(word) : "r"(low), "r"(high), "r"(selector));
+  asm("prmt.b32 %0, %1, 0, %2;" : "=r"(word) : "r"(bytes), "r"(upper ? 0xBBAA : 0x9988));
   return word;
-}
-
-// A cache policy for data that is read once, so that it pushes nothing else out of L2.
-TE_DEVICE uint64_t read_once_policy() {
-  uint64_t policy;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
-  return policy;
 }
 
 TE_DEVICE float fast_exp2(float x) {

@@ -29,12 +29,12 @@ TE_DEVICE void recompute_probs(const ScoreTile& tile, const Statistics& statisti
 // running.
 template <typename Config, int kColumns, typename Statistics, typename BiasSource, typename Await>
 TE_DEVICE void differentiate_scores(const ScoreTile& tile, Statistics& statistics,
-                                    const BiasSource& bias, Fragment<kColumns>& probs,
-                                    Fragment<kColumns>& grads, Await await_grads) {
+                                    const BiasSource& bias, const KeepBits<Config, kColumns>& kept,
+                                    Fragment<kColumns>& probs, Fragment<kColumns>& grads,
+                                    Await await_grads) {
   constexpr bool kNeedsGrads = Config::kPass != Pass::kDv;
   const unsigned features = tile.params.features;
   const bool drops = Config::has(kDropout, features);
-  KeepBits<Config, kColumns> kept;
   const auto update_grads = [&](auto update) {
     if constexpr (kNeedsGrads) {
       grads.for_each([&](float& grad, int half, int offset) {
@@ -45,7 +45,6 @@ TE_DEVICE void differentiate_scores(const ScoreTile& tile, Statistics& statistic
 
   if constexpr (Config::may_have(kSoftcap)) {
     // The cap's derivative is taken while the tanh is still at hand.
-    if (drops) kept.draw(tile);
     cap_products<Config>(tile.params, probs);
     await_grads();
     if (kNeedsGrads && drops) kept.drop(grads);
@@ -59,7 +58,6 @@ TE_DEVICE void differentiate_scores(const ScoreTile& tile, Statistics& statistic
     if (Config::kSecondGradient && drops) kept.drop(probs);
   } else {
     with_mask<Config, kColumns, true>(tile, [&](auto hide) {
-      if (drops) kept.draw(tile);
       recompute_probs<Config>(tile, statistics, bias, hide, probs);
       if (kNeedsGrads) statistics.fetch_deltas();
     });

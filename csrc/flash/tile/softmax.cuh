@@ -11,29 +11,33 @@ namespace te_attn::flash {
 // The running maximum and sum of a lane's two rows.
 template <typename Config>
 class OnlineSoftmax {
+  static constexpr int kColumns = Config::kColumns;
   using Element = typename Config::Element;
+  using Scores = Fragment<kColumns>;
+  using Probs = Operand<kColumns>;
+  using Kept = KeepSigns<Config, kColumns>;
 
  public:
   // Turns products into unnormalised probabilities, with dropout applied.
-  template <int kColumns, typename BiasSource>
-  TE_DEVICE void update(const ScoreTile& tile, const BiasSource& bias, Fragment<kColumns>& scores,
-                        Operand<kColumns>& probs) {
+  template <typename BiasSource>
+  TE_DEVICE void update(const ScoreTile& tile, const BiasSource& bias, const Kept& kept,
+                        Scores& scores, Probs& probs) {
     with_mask<Config, kColumns, false>(tile,
                                        [&](auto hide) { finish_scores(tile, bias, hide, scores); });
-    update_from_scores(tile, scores, probs);
+    update_from_scores(tile, kept, scores, probs);
   }
 
   // The same, in the hope that no row's maximum needs raising. Finding the maxima takes a quarter
   // of the softmax's time, and the sums tell as well whether they were needed.
   // Returns whether the maxima may have moved.
-  template <int kColumns, typename BiasSource>
-  TE_DEVICE bool update_hopefully(const ScoreTile& tile, const BiasSource& bias,
-                                  Fragment<kColumns>& scores, Operand<kColumns>& probs) {
+  template <typename BiasSource>
+  TE_DEVICE bool update_hopefully(const ScoreTile& tile, const BiasSource& bias, const Kept& kept,
+                                  Scores& scores, Probs& probs) {
     if (is_settled_) {
       float sums[2] = {0, 0};
       with_mask<Config, kColumns, true>(tile, [&](auto hide) {
         finish_scores(tile, bias, hide, scores);
-        probs = exponentiate(tile, scores, max_, sums);
+        probs = exponentiate(tile, kept, scores, max_, sums);
       });
       if (__all_sync(kAllLanes, sums[0] + sums[1] < kLargestSum)) {
         sum_[0] += sums[0], sum_[1] += sums[1];
@@ -43,7 +47,7 @@ class OnlineSoftmax {
       with_mask<Config, kColumns, false>(
           tile, [&](auto hide) { finish_scores(tile, bias, hide, scores); });
     }
-    update_from_scores(tile, scores, probs);
+    update_from_scores(tile, kept, scores, probs);
     return true;
   }
 
@@ -101,17 +105,16 @@ class OnlineSoftmax {
   static constexpr float kLargestSum = 0x1p15f;  // so each probability fits float16
   static constexpr float kLargestSettledMax = 1024;
 
-  template <int kColumns, typename BiasSource, typename Hide>
+  template <typename BiasSource, typename Hide>
   TE_DEVICE static void finish_scores(const ScoreTile& tile, const BiasSource& bias, Hide hide,
-                                      Fragment<kColumns>& scores) {
+                                      Scores& scores) {
     cap_products<Config>(tile.params, scores);
     add_biases<Config>(tile, bias, scores);
     hide(scores);
   }
 
-  template <int kColumns>
-  TE_DEVICE void update_from_scores(const ScoreTile& tile, Fragment<kColumns>& scores,
-                                    Operand<kColumns>& probs) {
+  TE_DEVICE void update_from_scores(const ScoreTile& tile, const Kept& kept, Scores& scores,
+                                    Probs& probs) {
     const ScoreConstants& constants = tile.params.constants;
     float origin[2];
     raise_max(constants, scores, origin);
@@ -122,28 +125,25 @@ class OnlineSoftmax {
       scores.for_each([&](float& score, int half, int) { score -= origin[half]; });
       origin[0] = origin[1] = 0;
     }
-    probs = exponentiate(tile, scores, origin, sum_);
+    probs = exponentiate(tile, kept, scores, origin, sum_);
   }
 
-  template <int kColumns>
-  TE_DEVICE static Operand<kColumns> exponentiate(const ScoreTile& tile, Fragment<kColumns> scores,
-                                                  const float (&origin)[2], float (&sums)[2]) {
+  TE_DEVICE static Probs exponentiate(const ScoreTile& tile, const Kept& kept, Scores scores,
+                                      const float (&origin)[2], float (&sums)[2]) {
     const float log2_unit = tile.params.constants.log2_unit;
     const float shift[2] = {origin[0] * log2_unit, origin[1] * log2_unit};
     scores.for_each([&](float& score, int half, int) {
       score = fast_exp2(fmaf(score, log2_unit, -shift[half]));
       sums[half] += score;
     });
-    Operand<kColumns> probs = to_operand<Element>(scores);
-    if (Config::has(kDropout, tile.params.features)) drop_from_operand<Config>(tile, probs);
+    Probs probs = to_operand<Element>(scores);
+    if (Config::has(kDropout, tile.params.features)) kept.drop(probs);
     return probs;
   }
 
   // Gives the value to subtract from each row. A maximum moves only when it is passed by more than
   // the slack, so after the first tiles the output is seldom rescaled.
-  template <int kColumns>
-  TE_DEVICE void raise_max(const ScoreConstants& constants, Fragment<kColumns>& scores,
-                           float (&origin)[2]) {
+  TE_DEVICE void raise_max(const ScoreConstants& constants, Scores& scores, float (&origin)[2]) {
     TE_UNROLL
     for (int half = 0; half < 2; ++half) {
       float even = scores.at(half, 0), odd = scores.at(half, 1);
