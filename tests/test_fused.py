@@ -135,6 +135,7 @@ GUARDED = {
     "one_row_capped": BIASED.but(bias_axes="b11k", bias_grad=False, bias_fp32=True, softcap=5.0),
     "float32_bias_gradient": BIASED.but(bias_fp32=True, bias_axes="1hqk"),
     "pre_scale_bias_gradient": BIASED.but(bias_type="pre_scale_bias", dropout=0.25),
+    "bias_gradient_of_odd_length": BIASED.but(seq_q=113, seq_kv=203, kv_heads=2, dropout=0.25),
     "padded_slices": Case(200, 200, mask_type="padding", memory="sliced", **UNEVEN),
 }
 

@@ -7,8 +7,7 @@ from torch import Tensor
 
 from te_attn import _extension
 from te_attn._backends.fused.call import Call
-
-ROW_MULTIPLE = 8  # keeps rows aligned
+from te_attn._backends.fused.geometry import aligned_keys
 
 
 def add_bias(call: Call, *, backward: bool = False, with_gradient: bool = False) -> None:
@@ -20,7 +19,7 @@ def add_bias(call: Call, *, backward: bool = False, with_gradient: bool = False)
     least = (problem.batch if by_mask else 1, 1, problem.seq_q if with_gradient else 1)
     batch, heads, rows = (max(sizes) for sizes in zip(least, (1, 1, 1), *shapes, strict=True))
     keys = call.geometry.seq_kv
-    shape = (batch, heads, rows, -(-keys // ROW_MULTIPLE) * ROW_MULTIPLE)
+    shape = (batch, heads, rows, aligned_keys(keys))
     # A scaled bias would lose bits in 16.
     is_float32 = problem.bias_dtype == "float32" or problem.bias_type == "pre_scale_bias"
     dtype = torch.float32 if is_float32 else inputs.q.dtype

@@ -48,6 +48,11 @@ def bucket(size: int, smallest: int) -> int:
     return max(smallest, 1 << (size - 1).bit_length())
 
 
+def aligned_keys(keys: int) -> int:
+    """How many keys make a row of a bias end on a multiple of 16 bytes."""
+    return -(-keys // 8) * 8
+
+
 def has_ragged_kernels(arch: int) -> bool:
     """Elsewhere cuDNN's backward needs a workspace of batch times the longest sequence."""
     return 90 <= arch < 120
@@ -143,6 +148,9 @@ def geometry_of(problem: Problem, arch: int, backward: bool) -> Geometry:
         seq_q = bucket(seq_q, TILE)
     if ragged or decoding:
         seq_kv = bucket(seq_kv, TILE)
+    elif problem.needs_bias_grad or (problem.has_bias_tensor and problem.dropout):
+        # The gradient's rows must be contiguous, and dropout's pattern depends on the plan's size.
+        seq_kv = aligned_keys(seq_kv)
     partial_tile = problem.seq_q % TILE != 0 or problem.seq_kv % TILE != 0
     inexact = seq_kv != problem.seq_kv if decoding else partial_tile
     has_lengths = ragged or inexact or may_have_dead_rows(problem) or aligns_bottom_right(problem)
