@@ -127,6 +127,7 @@ def test_packed_batches_share_few_geometries():
 
 BIASED = Case(200, 200, bias_type="post_scale_bias")
 UNEVEN = {"lengths_q": (200, 77), "lengths_kv": (200, 77)}
+ONE_QUERY = Case(1, 200, kv_heads=2, train=False, lse=True)
 GUARDED = {
     "bias_of_one_row": BIASED.but(bias_axes="b11k", bias_grad=False),
     "left_padding": Case(200, 200, mask_type="padding_causal", padding="left", **UNEVEN),
@@ -136,6 +137,8 @@ GUARDED = {
     "float32_bias_gradient": BIASED.but(bias_fp32=True, bias_axes="1hqk"),
     "pre_scale_bias_gradient": BIASED.but(bias_type="pre_scale_bias", dropout=0.25),
     "bias_gradient_of_odd_length": BIASED.but(seq_q=113, seq_kv=203, kv_heads=2, dropout=0.25),
+    "statistics_of_one_query": ONE_QUERY,
+    "statistics_of_one_dense_query": ONE_QUERY.but(format="sbhd"),
     "padded_slices": Case(200, 200, mask_type="padding", memory="sliced", **UNEVEN),
 }
 

@@ -144,7 +144,7 @@ def geometry_of(problem: Problem, arch: int, backward: bool) -> Geometry:
     batch, seq_q, seq_kv = problem.batch, problem.seq_q, problem.seq_kv
     if is_packed(problem):
         batch = min(bucket(batch, 8), MOST_SEQUENCES)
-    if ragged and not (decoding and seq_q == 1 and not problem.has_sink):
+    if ragged:  # even one query, or its statistics would be left to cuDNN's decoding kernel
         seq_q = bucket(seq_q, TILE)
     if ragged or decoding:
         seq_kv = bucket(seq_kv, TILE)
