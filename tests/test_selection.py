@@ -4,6 +4,7 @@ import logging
 import runpy
 import warnings
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -318,9 +319,20 @@ def test_checkpoint_reruns_dropout_on_the_backend_that_first_ran_it(stand_in, x,
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_use_backend_reaches_a_checkpoints_rerun(stand_in, x, device):
+def test_checkpoint_may_rerun_on_another_backend(stand_in, x, device):
+    x, mask = x.to(device).bfloat16(), torch.eye(16, dtype=torch.bool, device=device)
+    attend = partial(te_attn.attention, attention_mask=mask, attn_mask_type="arbitrary")
+    with use_backend("flash"):
+        expected = gradient(attend, x)
+        out = checkpoint(attend, x, x, x, use_reentrant=False)
+    got = torch.autograd.grad(out.square().sum(), x)[0]
+    assert (got - expected).norm() < 0.02 * expected.norm()
+    assert stand_in.calls == ["forward"]
+
+
+def test_use_backend_reaches_a_checkpoints_rerun_on_the_cpu(stand_in, x):
     with use_backend("unfused"):
-        checkpoint(te_attn.attention, *[x.to(device)] * 3, use_reentrant=True).sum().backward()
+        checkpoint(te_attn.attention, x, x, x, use_reentrant=True).sum().backward()
     assert not stand_in.calls
 
 

@@ -10,10 +10,9 @@ from torch import Tensor
 from te_attn._backends.base import Inputs
 from te_attn._backends.flash import pack_mask
 from te_attn._ops import layout, library, repeat
-from te_attn._ops.describe import describe_problem
 from te_attn._options import Options
-from te_attn._selection import choose, current_settings
 from te_attn._selection.record import Record
+from te_attn._selection.selector import FORCED
 
 ORDINARY = (Tensor, torch.nn.Parameter)
 
@@ -50,12 +49,15 @@ class _Attention(torch.autograd.Function):
     def forward(ctx: Any, call: list[Any], *differentiable: Tensor | None) -> Any:
         stored, tensors, options = call
         needs_bias_grad = stored.bias is not None and ctx.needs_input_grad[4]
-        if stored.mask is not None and stored.packed_mask is None:
-            stored = _with_packed_mask(stored, options, needs_bias_grad)
+        if stored.mask is not None and stored.packed_mask is None and stored.q.element_size() == 2:
+            # Once for both passes, and for any backend: a checkpoint's rerun must save the same.
+            stored = stored._replace(packed_mask=pack_mask(stored.mask))
             tensors = layout.flatten(stored)
         call[:] = results, selection = repeat.forward(
             stored, tensors, options, True, needs_bias_grad
         )
+        if selection.reason == FORCED:  # autograd's threads may not see use_backend
+            options = options._replace(backend=selection.backend)
         ctx.call = options, selection
         ctx.save_for_backward(*tensors, *results[:3], None)
         if not options.return_lse:
@@ -84,16 +86,6 @@ class _Attention(torch.autograd.Function):
 
 # Function.apply adds only what torch.func needs, and its tensors never come here.
 _apply = super(torch.autograd.Function, _Attention).apply
-
-
-def _with_packed_mask(stored: Inputs, options: Options, needs_bias_grad: bool) -> Inputs:
-    """Flash would otherwise pack the mask again for the backward."""
-    assert stored.mask is not None
-    settings = current_settings(options.backend)
-    problem = describe_problem(layout.canonical(stored, options), options, True, needs_bias_grad)
-    if choose(problem, stored.q.device, settings).backend != "flash":
-        return stored
-    return stored._replace(packed_mask=pack_mask(stored.mask))
 
 
 def are_plain(tensors: tuple[Any, ...]) -> bool:

@@ -11,6 +11,8 @@ from te_attn._problem import Problem
 from te_attn._selection import ranking
 from te_attn._selection.settings import SWITCHES, Settings
 
+FORCED = "forced by use_backend or backend="
+
 
 @dataclass(frozen=True)
 class Selection:
@@ -45,7 +47,7 @@ def select(problem: Problem, device: Device, settings: Settings) -> Selection:
     order, reason = _rank(problem, device, eligible, dict(settings.tuned))
     if settings.forced:
         order.sort(key=lambda name: name != settings.forced)
-        reason = "forced by use_backend or backend="
+        reason = FORCED
     return Selection(order[0], reason, refusals, tuple(order), problem)
 
 

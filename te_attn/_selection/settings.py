@@ -52,8 +52,9 @@ def in_backward() -> bool:
 
 def _current_override() -> str | None:
     name = _override.get()
-    if name is None and in_backward() and torch._C._is_key_in_tls(_override.name):
-        return torch._C._get_obj_in_tls(_override.name)
+    if name is None and in_backward() and torch._C._is_key_in_tls("context"):
+        # On autograd's own threads, recent torch offers the context that called backward().
+        return torch._C._get_obj_in_tls("context").get(_override)
     return name
 
 
@@ -101,18 +102,7 @@ def use_backend(name: str | None) -> Iterator[None]:
     `NoBackendError`; it never falls back. None or "auto" lifts an enclosing `use_backend`.
     """
     token = _override.set(backend_name("use_backend's name", name))
-    _share_override()
     try:
         yield
     finally:
         _override.reset(token)
-        _share_override()
-
-
-def _share_override() -> None:
-    """Autograd's threads get torch's thread-local state from backward(), but not Python's."""
-    name = _override.get()
-    if name is None and hasattr(torch._C, "_remove_obj_from_tls"):  # not in torch 2.9
-        torch._C._remove_obj_from_tls(_override.name)
-    else:
-        torch._C._stash_obj_in_tls(_override.name, name)
