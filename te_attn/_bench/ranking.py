@@ -69,7 +69,6 @@ def _features(batch: int, seq: int) -> Iterator[dict[str, Any]]:
     yield {"bias_type": "alibi"}
     yield {"softcap": 50.0}
     yield {"sink": True}
-    yield {"dropout": 0.1}
     yield {"deterministic": True}
 
 
