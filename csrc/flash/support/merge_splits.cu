@@ -6,61 +6,82 @@
 namespace te_attn::flash {
 namespace {
 
-constexpr int kWarps = 16, kMaxHead = 256;
+constexpr int kMaxWarps = 16, kBlockColumns = 128;
+constexpr int kPartsPerWarp = 8;  // whose loads are in flight together
 
-struct Totals {
+// Four columns of an unnormalised output.
+struct Part {
+  float4 out;
   float max, sum;
+
+  TE_DEVICE static Part empty() { return {{}, -kInfinity, 0}; }
+
+  TE_DEVICE void add(const Part& other) {
+    const float top = fmaxf(max, other.max);
+    const float mine = max == top ? 1 : __expf(max - top);
+    const float theirs = other.max == top ? 1 : __expf(other.max - top);
+    const auto mix = [&](float a, float b) { return fmaf(a, mine, b * theirs); };
+    *this = {{mix(out.x, other.out.x), mix(out.y, other.out.y), mix(out.z, other.out.z),
+              mix(out.w, other.out.w)},
+             top,
+             mix(sum, other.sum)};
+  }
 };
 
-TE_DEVICE float weight_of(float part_max, float max) {
-  return part_max == -kInfinity ? 0 : __expf(part_max - max);
-}
-
-TE_DEVICE Totals totals_of(const float* maxes, const float* sums, int splits) {
-  float max = -kInfinity, sum = 0;
-  for (int i = lane_index(); i < splits; i += 32) max = fmaxf(max, maxes[i]);
-  for (int step = 16; step > 0; step /= 2) max = fmaxf(max, __shfl_xor_sync(kAllLanes, max, step));
-  for (int i = lane_index(); i < splits; i += 32) sum += sums[i] * weight_of(maxes[i], max);
-  for (int step = 16; step > 0; step /= 2) sum += __shfl_xor_sync(kAllLanes, sum, step);
-  return {max, sum};
-}
-
-// A block takes one head of one sequence. Its warps share the splits, and its lanes the columns.
-template <typename Element>
-__global__ void __launch_bounds__(32 * kWarps) merge_kernel(const __grid_constant__ Params params) {
-  __shared__ __align__(16) float warp_sums[kWarps][kMaxHead];
-  wait_for_previous_kernel();
-  const int head = blockIdx.x % params.problem.heads, warp = threadIdx.x / 32;
+// Adds up this warp's share of a row's splits.
+TE_DEVICE Part add_splits(const Params& params, int64_t origin, int column) {
   const int splits = params.schedule.splits, width = params.problem.head_v;
-  const Side queries = queries_of(params, blockIdx.x / params.problem.heads);
+  Part total = Part::empty();
+  for (int first = threadIdx.x / 32 * kPartsPerWarp; first < splits;
+       first += blockDim.x / 32 * kPartsPerWarp) {
+    Part parts[kPartsPerWarp];
+    TE_UNROLL
+    for (int i = 0; i < kPartsPerWarp; ++i) {
+      const int64_t at = origin + first + i;
+      parts[i] = first + i < splits && column < width
+                     ? Part{*reinterpret_cast<float4*>(params.parts.out + at * width + column),
+                            params.parts.max[at], params.parts.sum[at]}
+                     : Part::empty();
+    }
+    TE_UNROLL
+    for (const Part& part : parts) total.add(part);
+  }
+  return total;
+}
+
+template <typename Element>
+TE_DEVICE void finish(const Params& params, const Side& queries, int row, int head, int column,
+                      const Part& total) {
+  const bool real = queries.is_real<true>(row);
+  const float scale = finish_row(params, queries, row, head, total.max, total.sum,
+                                 sink_of(params, head), real && column == 0);
+  if (!real && column == 0) clear_statistics(params, queries, row, head);
+  const float4& out = total.out;
+  const uint2 words{pack_pair<Element>(out.x * scale, out.y * scale),
+                    pack_pair<Element>(out.z * scale, out.w * scale)};
+  *reinterpret_cast<uint2*>(queries.row_of<Element>(params.outputs.out, row, head) + column) =
+      real && scale != 0 ? words : uint2{};
+}
+
+// A block takes some columns of one head of one sequence, and its warps share the splits.
+template <typename Element>
+__global__ void __launch_bounds__(32 * kMaxWarps)
+    merge_kernel(const __grid_constant__ Params params) {
+  __shared__ Part shares[kMaxWarps][32];
+  const unsigned slabs = ceil_div(params.problem.head_v, kBlockColumns);
+  const int column = blockIdx.x % slabs * kBlockColumns + 4 * lane_index();
+  const int head = blockIdx.x / slabs % params.problem.heads;
+  const int batch = blockIdx.x / slabs / params.problem.heads;
+  wait_for_previous_kernel();
+  const Side queries = queries_of(params, batch);
 
   for (int row = 0; row < queries.real.end; ++row) {
-    const int64_t first = first_part(params, queries, row, head);
-    const float* maxes = params.parts.max + first;
-    const Totals totals = totals_of(maxes, params.parts.sum + first, splits);
-    for (int column = 4 * lane_index(); column < width; column += 128) {
-      float4 sum = {};
-#pragma unroll 8
-      for (int split = warp; split < splits; split += kWarps) {
-        const float weight = weight_of(maxes[split], totals.max);
-        const auto part =
-            *reinterpret_cast<float4*>(params.parts.out + (first + split) * width + column);
-        sum = {fmaf(part.x, weight, sum.x), fmaf(part.y, weight, sum.y),
-               fmaf(part.z, weight, sum.z), fmaf(part.w, weight, sum.w)};
-      }
-      *reinterpret_cast<float4*>(&warp_sums[warp][column]) = sum;
-    }
+    Part total = add_splits(params, first_part(params, queries, row, head), column);
+    shares[threadIdx.x / 32][lane_index()] = total;
     __syncthreads();
-
-    if (const int column = threadIdx.x; column < width) {
-      const bool real = queries.is_real<true>(row);
-      const float scale = finish_row(params, queries, row, head, totals.max, totals.sum,
-                                     sink_of(params, head), real && column == 0);
-      if (!real && column == 0) clear_statistics(params, queries, row, head);
-      float sum = 0;
-      for (int i = 0; i < kWarps; ++i) sum += warp_sums[i][column];
-      queries.row_of<Element>(params.outputs.out, row, head)[column] =
-          real && scale != 0 ? sum * scale : 0.f;
+    if (threadIdx.x < 32 && column < params.problem.head_v) {
+      for (int warp = 1; warp < blockDim.x / 32; ++warp) total.add(shares[warp][lane_index()]);
+      finish<Element>(params, queries, row, head, column, total);
     }
     __syncthreads();
   }
@@ -69,10 +90,13 @@ __global__ void __launch_bounds__(32 * kWarps) merge_kernel(const __grid_constan
 }  // namespace
 
 void merge_splits(const Call& call, const Params& params) {
+  const Problem& problem = params.problem;
   const auto kernel =
-      params.problem.dtype == DType::kFloat16 ? merge_kernel<__half> : merge_kernel<__nv_bfloat16>;
+      problem.dtype == DType::kFloat16 ? merge_kernel<__half> : merge_kernel<__nv_bfloat16>;
+  const int warps = smaller(ceil_div(params.schedule.splits, kPartsPerWarp), kMaxWarps);
   call.launch(reinterpret_cast<const void*>(kernel),
-              int64_t{params.problem.batch} * params.problem.heads, 32 * kWarps, 0, params);
+              int64_t{problem.batch} * problem.heads * ceil_div(problem.head_v, kBlockColumns),
+              32 * warps, 0, params);
 }
 
 }  // namespace te_attn::flash
