@@ -34,7 +34,8 @@ struct PaddingMap {
   int words = 0;
 };
 
-// An arbitrary mask, cut into square blocks.
+// An arbitrary mask, cut into square blocks. Bits are written only for those that are partly
+// visible.
 struct PackedMask {
   static constexpr int kBlock = 64;
   static constexpr uint8_t kSomeVisible = 1, kSomeHidden = 2;

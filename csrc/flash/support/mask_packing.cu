@@ -65,6 +65,7 @@ __global__ void __launch_bounds__(32 * kWarps) pack_mask_kernel(Tensor mask, Pac
     packed.states[block] =
         some_visible * PackedMask::kSomeVisible | some_hidden * PackedMask::kSomeHidden;
   }
+  if (!some_visible || !some_hidden) return;
   TE_UNROLL
   for (int half = 0; half < 2; ++half) {
     const int64_t index = block * kBlock + 32 * half + lane_index();

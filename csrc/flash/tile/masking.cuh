@@ -11,7 +11,10 @@ TE_DEVICE uint32_t mask_word(const PackedMask& mask, int batch, int head, int ro
                                     : mask.block_at(batch, head, row, column);
   const uint64_t* rows = kTransposed ? mask.key_rows : mask.query_rows;
   const uint64_t* bits = rows + block * PackedMask::kBlock + (row & (PackedMask::kBlock - 1));
-  return reinterpret_cast<const uint32_t*>(bits)[column >> 5 & 1];
+  // Both are read at once, though only a block that is partly visible has any bits.
+  const uint32_t word = reinterpret_cast<const uint32_t*>(bits)[column >> 5 & 1];
+  const uint8_t state = mask.states[block];
+  return !(state & PackedMask::kSomeHidden) ? ~0u : state & PackedMask::kSomeVisible ? word : 0;
 }
 
 template <typename Config, int kColumns>

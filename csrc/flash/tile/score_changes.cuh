@@ -58,7 +58,7 @@ TE_DEVICE void add_shared_bias(const ScoreConstants& constants, const BiasTile& 
   }
 }
 
-template <int kColumns>
+template <typename Config, int kColumns>
 TE_DEVICE void add_alibi(const ScoreTile& tile, Fragment<kColumns>& scores) {
   float penalty[2], first_distance[2];
   TE_UNROLL
@@ -67,7 +67,10 @@ TE_DEVICE void add_alibi(const ScoreTile& tile, Fragment<kColumns>& scores) {
     first_distance[half] = tile.column + lane_column() - tile.rows.index[half] - tile.work.diagonal;
   }
   scores.for_each([&](float& score, int half, int offset) {
-    score = fmaf(penalty[half], fabsf(first_distance[half] + offset), score);
+    // Rows that are 8 apart share nearly all their distances, which the compiler sees if told so.
+    const float distance = Config::kPass == Pass::kDecode ? first_distance[half] + offset
+                                                          : first_distance[0] + (offset - 8 * half);
+    score = fmaf(penalty[half], fabsf(distance), score);
   });
 }
 
@@ -87,7 +90,7 @@ TE_DEVICE void add_biases(const ScoreTile& tile, const BiasSource& bias,
   if (Config::kGeneral && params.constants.factor != 1) {
     scores.for_each([&](float& score, int, int) { score *= params.constants.factor; });
   }
-  if (Config::has(kAlibi, params.features)) add_alibi(tile, scores);
+  if (Config::has(kAlibi, params.features)) add_alibi<Config>(tile, scores);
 }
 
 }  // namespace te_attn::flash
