@@ -144,7 +144,7 @@ def geometry_of(problem: Problem, arch: int, backward: bool) -> Geometry:
     batch, seq_q, seq_kv = problem.batch, problem.seq_q, problem.seq_kv
     if is_packed(problem):
         batch = min(bucket(batch, 8), MOST_SEQUENCES)
-    if ragged:  # even one query, or its statistics would be left to cuDNN's decoding kernel
+    if ragged:  # even one query, for which cuDNN skips the statistics of some grouped heads
         seq_q = bucket(seq_q, TILE)
     if ragged or decoding:
         seq_kv = bucket(seq_kv, TILE)
