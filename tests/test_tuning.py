@@ -96,10 +96,25 @@ def test_ranking_rows_are_timed_in_turns_and_only_on_hopper(monkeypatch):
     assert [[bool(time) for time in row] for row in times] == [[True, False, True, False]] * 4
 
 
-@pytest.mark.parametrize(("seq", "first"), [(4096, "fused"), (4000, "flash")])
-def test_flash_takes_a_near_tie_at_an_odd_length(made_up_ranking, monkeypatch, seq, first):
+@pytest.mark.parametrize(
+    ("changes", "first"),
+    [
+        ({}, "fused"),
+        ({"window": 512}, "fused"),
+        ({"seq_q": 4000, "seq_kv": 4000}, "flash"),
+        ({"window": 512, "kv_heads": 8}, "flash"),
+    ],
+)
+def test_odd_lengths_and_combined_features_widen_a_tie(monkeypatch, changes, first):
     monkeypatch.setattr(measured.Model, "speedup", lambda *_: 0.96)
-    assert ranking.rank(problem_of("gpt3-5b", seq_q=seq, seq_kv=seq), HOPPER, ALL)[0][0] == first
+    assert ranking.rank(problem_of("gpt3-5b", **changes), HOPPER, ALL)[0][0] == first
+
+
+def test_the_shipped_timings_are_those_of_the_ranking_rows():
+    table = json.loads(measured.HOPPER_TIMINGS.read_text())["microseconds"]
+    shipped = [Traits(*row[:3], tuple(row[3].split())) for row in table]
+    assert shipped == [Traits.of(row.problem(True)) for row in ranking_rows()]
+    assert "H100" in ranking.rank(problem_of("llama3-8b"), HOPPER, ALL)[1]
 
 
 def test_a_tiny_call_goes_to_flash():

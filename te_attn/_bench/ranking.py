@@ -45,8 +45,7 @@ def ranking_rows() -> list[Workload]:
 
 def _kind(row: Workload) -> tuple[list[str], bool, int]:
     """Rows of one kind differ only in their sizes."""
-    features = Traits.of(row.problem(train=True)).features
-    return [name for name in features if name != "causal"], row.causal, row.head_qk
+    return Traits.of(row.problem(train=True)).extras, row.causal, row.head_qk
 
 
 def _row(batch: int, seq: int, head: int, **changes: Any) -> Workload:

@@ -33,17 +33,17 @@ class Model:
         self._plain: dict[tuple[int, bool], list[_Point]] = defaultdict(list)
         self._effects: dict[str, list[_Point]] = defaultdict(list)
         for point in points:
-            if not _extras(point.traits):
+            if not point.traits.extras:
                 self._plain[point.traits.head, "causal" in point.traits.features].append(point)
         self._heads = sorted({head for head, _ in self._plain})
         for traits, lead in points:
-            for feature in _extras(traits):
+            for feature in traits.extras:
                 self._effects[feature].append(_Point(traits, lead - self._plain_lead(traits)))
 
     def speedup(self, traits: Traits) -> float:
         """How many times as fast as fused flash is expected to be."""
         traits = traits._replace(head=self._measured_head(traits.head))
-        known = [self._effects[name] for name in _extras(traits) if name in self._effects]
+        known = [self._effects[name] for name in traits.extras if name in self._effects]
         effects = sum(_interpolate(points, traits) for points in known)
         return math.exp(self._plain_lead(traits) + effects)
 
@@ -54,10 +54,6 @@ class Model:
     def _plain_lead(self, traits: Traits) -> float:
         points = self._plain[self._measured_head(traits.head), "causal" in traits.features]
         return _interpolate(points, traits)
-
-
-def _extras(traits: Traits) -> list[str]:
-    return [feature for feature in traits.features if feature != "causal"]
 
 
 def _interpolate(points: Sequence[_Point], traits: Traits) -> float:

@@ -16,6 +16,7 @@ TUNED = "fastest when tuned on this"
 _MOST_HOST_BOUND_SCORES = 1 << 20
 # Flash takes a near tie, as it has no plan to build. Odd lengths seldom come twice.
 _TIE, _TIE_AT_ODD_LENGTHS = 0.98, 0.95
+_DOUBT = 0.95  # for each feature after the first, since they were timed only alone
 
 Timings = Mapping[str, float | None]  # microseconds; None for a backend that could not be timed
 
@@ -34,6 +35,7 @@ def rank(
         traits = Traits.of(problem)
         speedup = model.speedup(traits)
         tie = _TIE_AT_ODD_LENGTHS if "partial-tile" in traits.features else _TIE
+        tie *= _DOUBT ** max(len(traits.extras) - 1, 0)
         reason = f"timings on an {model.card} put flash at {speedup:.2f}× the speed of fused here"
         return _among(FLASH_FIRST if speedup >= tie else FUSED_FIRST, eligible), reason
     order = ", ".join(default_order(device))

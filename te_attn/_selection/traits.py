@@ -16,6 +16,11 @@ class Traits(NamedTuple):
     rows: int  # queries of all sequences and heads
     features: tuple[str, ...]
 
+    @property
+    def extras(self) -> list[str]:
+        """The features beyond full or causal attention."""
+        return [feature for feature in self.features if feature != "causal"]
+
     @classmethod
     def of(cls, problem: Problem) -> Traits:
         is_padded = problem.padding != "none"
