@@ -349,11 +349,14 @@ def test_every_rank_raises_the_same_error_before_communicating(ranks, mode):
 
 
 def on_rank_lose_the_last(mode, how):
-    group = dist.new_group(timeout=timedelta(seconds=3))
+    dist.barrier()  # on a busy machine, ranks get here further apart than the time-out
+    group = dist.new_group(timeout=timedelta(seconds=5))
     module = te_attn.DotProductAttention(4, 8, cp_group=group, cp_comm_type=mode)
     qkv = [tensor.requires_grad_() for tensor in random_qkv(4, 1, 4, 8)]
     dist.barrier()
     out = module(*qkv)
+    dist.barrier(group)
+    time.sleep(0.2)  # so that all have left the barrier
     if dist.get_rank() == 3:
         os._exit(1) if how == "dies" else time.sleep(300)
     start = time.monotonic()
