@@ -49,3 +49,9 @@ def test_bad_switches_are_named():
         planned(("", "64"))
     with pytest.raises(ValueError, match="'sm90', which is not built"):
         planned(("sm90",), made_up_device("sm80"))
+
+
+def test_only_a_small_bias_is_summed_in_parts():
+    biased = {"bias_type": "post_scale_bias", "batch": 64}
+    assert planned(**biased).bias_parts == (1, 32)
+    assert planned(**biased, seq_q=64, seq_kv=128).bias_parts == (12, 32)

@@ -112,6 +112,22 @@ def test_split_keys_at_odd_head_sizes(target):
     check([Case(2, 1500, 2, 3, 1, head_qk, head_v) for head_qk, head_v in sizes], target)
 
 
+@tuned_sizes
+@targets.on([*targets.FLASH_FAMILIES, *targets.SM80_SMALL])
+def test_few_queries_over_many_keys(target, sizes):
+    dense = sized(Case(1, 5000, 3, 8, 2, lse=True, train=False), sizes)
+    lengths = {"lengths_q": (5, 0, 2), "lengths_kv": (4999, 300, 7)}
+    ragged = dense.but(seq_q=5, mask_type="padding_causal_bottom_right", **lengths)
+    check([dense, ragged, ragged.but(softmax_type="learnable", dtype="fp16")], target)
+
+
+@pytest.mark.parametrize("axes", ["11qk", "1hqk", "b1qk"])
+@targets.on(targets.FLASH_FAMILIES)
+def test_bias_gradient_in_uneven_parts_and_whole(target, axes):
+    small = Case(130, 136, 37, 7, 7, bias_type="post_scale_bias", bias_axes=axes)
+    check([small, small.but(batch=3), small.but(seq_q=1400, seq_kv=1400, batch=2)], target)
+
+
 @pytest.mark.parametrize("dtype", ["bf16", "fp16"])
 @pytest.mark.parametrize("step", [-200.0, -12.0, 6.0, 12.0, 200.0])
 @targets.on([targets.FLASH_CPU, *targets.FLASH_FAMILIES])

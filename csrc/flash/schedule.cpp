@@ -6,7 +6,9 @@ namespace {
 // Data that every multiprocessor reads is kept in both halves of the L2 cache.
 constexpr int kCacheBytes = 16 << 20;
 constexpr int kMinSectionWaves = 2;  // or a section's long tiles would leave the device idle
-constexpr int kMinSplitKeys = 256, kDecodeBlocksPerSm = 8;
+constexpr int kMinSplitKeys = 256;
+// For each multiprocessor. With more than this in flight, memory delivers less.
+constexpr int kDecodeBytesInFlight = 64 << 10;
 
 bool is_ragged(const Rows& rows) { return rows.cu_seqlens || rows.padding; }
 
@@ -32,7 +34,9 @@ void count_works(const Call& call, const Params& params, Schedule& schedule) {
 // As many as fill the device once.
 int decode_splits(const Target& target, const Params& params, const Kernel& kernel) {
   const Problem& problem = params.problem;
-  const int resident = clamped(target.shared_limit / kernel.shared_bytes, 1, kDecodeBlocksPerSm);
+  const int tile_bytes = 2 * kernel.columns * kernel.head_qk;
+  const int resident =
+      smaller(target.shared_limit / kernel.shared_bytes, kDecodeBytesInFlight / tile_bytes);
   const int64_t works = int64_t{problem.batch} * problem.kv_heads *
                         ceil_div(problem.q.max_length * params.group, kernel.rows);
   const int keys = smaller(problem.kv.max_length, problem.window_left + problem.q.max_length);

@@ -80,7 +80,7 @@ class GpuFlash(Backend):
             _writable(gradients.dq),
             _writable(gradients.dk, chosen.key_parts),
             _writable(gradients.dv, chosen.key_parts),
-            _bias_parts(gradients.dbias, problem),
+            _bias_parts(gradients.dbias, chosen.bias_parts),
             None if gradients.dsink is None else torch.zeros_like(outputs.lse),
         )
         saved = Outputs(_readable(outputs.out), outputs.lse, outputs.lse_residual)
@@ -108,7 +108,7 @@ def pack_mask(mask: Tensor) -> Tensor | None:
     kernels = part("flash")
     packed = mask.new_empty(-(-kernels.packed_mask_bytes(mask) // 4), dtype=torch.int32)
     with torch.cuda.device(mask.device):
-        target = _target(mask.device, Plan(False, 0, False, False, 1))
+        target = _target(mask.device, Plan(False, 0, False, False, 1, (1, 1)))
         kernels.pack_mask(target, current_stream(mask), mask, packed)
     return packed
 
@@ -184,8 +184,8 @@ def _gather(whole: Tensor, written: Tensor) -> None:
         torch.sum(written[..., :width].unflatten(2, (heads, -1)), 3, out=whole)
 
 
-def _bias_parts(dbias: Tensor | None, problem: Problem) -> Tensor | None:
-    """A single row or column is too little work to fill a GPU, so each head makes its own."""
-    if dbias is None or 1 not in dbias.shape[2:]:
+def _bias_parts(dbias: Tensor | None, parts: tuple[int, int]) -> Tensor | None:
+    """Where the kernel writes: float32 parts, unless it can finish the gradient itself."""
+    if dbias is None or (dbias.shape[:2] == parts and 1 not in dbias.shape[2:]):
         return dbias
-    return dbias.new_empty((problem.batch, problem.heads, *dbias.shape[2:]), dtype=torch.float32)
+    return dbias.new_empty((*parts, *dbias.shape[2:]), dtype=torch.float32)

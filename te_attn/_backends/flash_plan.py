@@ -11,6 +11,7 @@ from te_attn._device import Device
 from te_attn._problem import Problem
 
 _TILE, _TALL_TILE = 128, 192  # rows
+_MOST_DECODED = 16  # queries of a sequence
 _CACHE_BYTES = 12 << 20  # of the queries' side that one block may stream and still find in L2
 _SHORT_SEQUENCE, _SHORT_SCRATCH_BYTES = 32768, 2 << 30
 SWITCH_CHOICES = {
@@ -34,6 +35,7 @@ class Plan(NamedTuple):
     long_rows: bool
     one_pass: bool
     key_parts: int  # how many blocks share the query heads of one key head, in the backward
+    bias_parts: tuple[int, int]  # the batches and heads of the bias gradient that the kernel writes
 
 
 def read_switches() -> Switches:
@@ -51,7 +53,8 @@ def plan(problem: Problem, device: Device, switches: Switches) -> Plan:
     one_pass = backward == "one_pass" if backward else _one_pass_pays(problem, uses_sm90)
     one_pass &= not problem.deterministic
     long_rows = _has_long_rows(problem, device)
-    return Plan(uses_sm90, shared_limit, long_rows, one_pass, _key_parts(problem, device, one_pass))
+    parts = _key_parts(problem, device, one_pass), _bias_parts(problem, device)
+    return Plan(uses_sm90, shared_limit, long_rows, one_pass, *parts)
 
 
 def _checked(switches: Switches) -> list[str]:
@@ -75,6 +78,8 @@ def _keys_per_query(problem: Problem) -> float:
 
 def _has_long_rows(problem: Problem, device: Device) -> bool:
     """Whether the largest tiles would be mostly full, and enough of them to fill the device."""
+    if problem.seq_q <= _MOST_DECODED:
+        return _keys_per_query(problem) >= 2048
     tiles, tall_tiles = (math.ceil(problem.seq_q / rows) for rows in (_TILE, _TALL_TILE))
     # Lengths that vary leave either size about as full.
     fit = problem.padding != "none" or tall_tiles * _TALL_TILE <= 1.15 * tiles * _TILE
@@ -125,3 +130,17 @@ def _key_parts(problem: Problem, device: Device, one_pass: bool) -> int:
     for_balance = _fewest_parts(problem, lambda parts: tiles * parts >= 3 * device.multiprocessors)
     has_kernel = one_pass and max(problem.head_qk, problem.head_v) <= 128
     return max(for_balance, _parts_for_cache(problem) if has_kernel else 1)
+
+
+def _bias_parts(problem: Problem, device: Device) -> tuple[int, int]:
+    """A small bias has too few tiles to fill a GPU, so blocks share the sums over broadcast axes."""
+    if not problem.needs_bias_grad:
+        return 1, 1
+    batches, heads, queries, keys = problem.bias_shape
+    if 1 in (queries, keys):
+        return problem.batch, problem.heads
+    tiles = batches * heads * math.ceil(queries / 64) * math.ceil(keys / _TILE)
+    shares = max(3 * device.multiprocessors // max(tiles, 1), 1)
+    by_batch = min(shares, problem.batch) if batches == 1 else 1
+    by_head = min(shares // by_batch, problem.heads) if heads == 1 else 1
+    return batches * by_batch, heads * by_head

@@ -30,6 +30,7 @@ struct BiasGradientStorage {
 // On each axis, the batches, heads, row tiles or column tiles that add to this block's tile.
 struct Contributors {
   Range axis[4];
+  int own[4];  // the block's place in the gradient
 
   TE_DEVICE int count() const {
     int count = 1;
@@ -50,7 +51,12 @@ TE_DEVICE Contributors contributors_of_block(const Params& params) {
     const int size = params.gradients.dbias.size[axis], count = ceil_div(size, step[axis]);
     const int own = index % count;
     index /= count;
-    contributors.axis[axis] = {own, size == 1 ? ceil_div(full[axis], step[axis]) : own + 1};
+    contributors.own[axis] = own;
+    // Batches and heads are shared evenly among the gradient's parts.
+    const auto bound = [&](int64_t part) { return static_cast<int>(part * full[axis] / count); };
+    contributors.axis[axis] =
+        axis < 2 ? Range{bound(own), bound(own + 1)}
+                 : Range{own, size == 1 ? ceil_div(full[axis], step[axis]) : own + 1};
   }
   return contributors;
 }
@@ -129,12 +135,19 @@ TE_DEVICE void add_contribution(Fragment<Config::kColumns>& sums,
   }
 }
 
+// A gradient that Python will sum further is float32, and any other has the bias's dtype.
+TE_DEVICE bool writes_floats(const Params& params) {
+  const int *size = params.gradients.dbias.size, *of_bias = params.inputs.bias.size;
+  return params.problem.bias_dtype == DType::kFloat32 || size[0] != of_bias[0] ||
+         size[1] != of_bias[1] || size[2] == 1 || size[3] == 1;
+}
+
 // Whether the gradient is a matrix whose rows can be written 16 bytes at a time.
 TE_DEVICE bool has_whole_chunks(const Params& params) {
   const Tensor& dbias = params.gradients.dbias;
   const int64_t counts = dbias.stride[0] | dbias.stride[1] | dbias.stride[2] | dbias.size[3];
-  return params.problem.bias_dtype != DType::kFloat32 && dbias.size[2] > 1 && counts % 8 == 0 &&
-         dbias.stride[3] == 1 && reinterpret_cast<uintptr_t>(dbias.data) % 16 == 0;
+  return !writes_floats(params) && counts % 8 == 0 && dbias.stride[3] == 1 &&
+         reinterpret_cast<uintptr_t>(dbias.data) % 16 == 0;
 }
 
 template <typename Config>
@@ -165,7 +178,6 @@ TE_DEVICE void store_by_element(Fragment<Config::kColumns>& sums, const Params& 
   const Tensor& dbias = params.gradients.dbias;
   const int summed_rows = dbias.size[2] == 1 ? Config::kRows : 1;
   const int summed_columns = dbias.size[3] == 1 ? Config::kColumns : 1;
-  const bool partial = dbias.size[2] == 1 || dbias.size[3] == 1;
   for (int i = threadIdx.x; i < Config::kRows * Config::kColumns; i += Config::kThreads) {
     const int row = i / Config::kColumns, column = i % Config::kColumns;
     const int query = from.axis[2].begin * Config::kRows + row;
@@ -178,8 +190,8 @@ TE_DEVICE void store_by_element(Fragment<Config::kColumns>& sums, const Params& 
       }
     }
     total *= params.constants.bias_scale * params.constants.keep_scale;
-    const int batch = from.axis[0].begin, head = from.axis[1].begin;
-    if (partial || params.problem.bias_dtype == DType::kFloat32) {
+    const int batch = from.own[0], head = from.own[1];
+    if (writes_floats(params)) {
       *dbias.at<float>(batch, head, query, key) = total;
     } else {
       *dbias.at<typename Config::Element>(batch, head, query, key) = total;
@@ -187,7 +199,6 @@ TE_DEVICE void store_by_element(Fragment<Config::kColumns>& sums, const Params& 
   }
 }
 
-// A gradient with a single row or column is float32; any other has the bias's dtype.
 template <typename Config>
 __global__ void __launch_bounds__(Config::kThreads, Config::kBlocksPerSm)
     bias_gradient_kernel(const __grid_constant__ Params params) {
@@ -229,8 +240,8 @@ __global__ void __launch_bounds__(Config::kThreads, Config::kBlocksPerSm)
     __syncthreads();
   }
 
-  if (Config::kColumns >= 32 && has_whole_chunks(params)) {
-    if constexpr (Config::kColumns >= 32) store_in_chunks<Config>(sums, params, own);
+  if (has_whole_chunks(params)) {
+    store_in_chunks<Config>(sums, params, own);
   } else {
     store_by_element<Config>(sums, params, from);
   }

@@ -5,9 +5,9 @@ namespace te_attn::flash::sm80 {
 namespace {
 
 template <typename Features, Pass kPass, int kWarps, int kStrips, int kColumns, int kBlocksPerSm>
-void add() {
+void add(Suits suits = Suits::kAny) {
   using Shape = Config<BuiltHeads, Features, kPass, kWarps, kStrips, kColumns, kBlocksPerSm>;
-  add_to_catalogue<Shape, ForwardStorage<Shape>>(Family::kSm80, forward_kernel<Shape>);
+  add_to_catalogue<Shape, ForwardStorage<Shape>>(Family::kSm80, forward_kernel<Shape>, suits);
 }
 
 template <int kHead>
@@ -24,7 +24,8 @@ bool add_all() {
     add<Plain, kForward, 4, 1, 64, 2>();
     add<General, kForward, 4, 1, 64, 2>();
   }
-  // Decoding is bound by memory, and many small blocks keep the most loads in flight.
+  // Decoding is bound by memory, which a long cache reads best in large pieces.
+  if constexpr (kHead <= 128) add<Plain, Pass::kDecode, 1, 1, 128, 3>(Suits::kLongRows);
   add<General, Pass::kDecode, 1, 1, 32, 8>();
   return true;
 }
