@@ -133,8 +133,8 @@ def _key_parts(problem: Problem, device: Device, one_pass: bool) -> int:
 
 
 def _bias_parts(problem: Problem, device: Device) -> tuple[int, int]:
-    """A small bias has too few tiles to fill a GPU, so blocks share the sums over broadcast axes."""
-    if not problem.needs_bias_grad:
+    """A small bias has too few tiles to fill a GPU, so blocks share its broadcast axes."""
+    if not problem.bias_shape:
         return 1, 1
     batches, heads, queries, keys = problem.bias_shape
     if 1 in (queries, keys):
