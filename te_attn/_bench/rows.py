@@ -102,7 +102,7 @@ def _cpu() -> Iterator[Workload]:
 
 def _random() -> Iterator[Workload]:
     """Problems that the ranking was not made from, to see how well the selector chooses."""
-    rng = random.Random(2026)
+    rng = random.Random(1225)
     biases = ("no_bias", "post_scale_bias", "no_bias", "alibi", "no_bias", "pre_scale_bias")
     for index, mask, bias in zip(range(42), itertools.cycle(MASK_TYPES), itertools.cycle(biases)):
         longest = 4096 if bias.endswith("scale_bias") else 32768  # the bias is quadratic
