@@ -12,6 +12,8 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 
 import te_attn
 from harness import Call, Case, check, make_data, packed, targets
+from te_attn._backends import BACKENDS
+from te_attn._ops import repeat
 
 every_backend = targets.on(targets.BACKENDS)
 CLOSE = {"rtol": 2**-6, "atol": 2e-3}  # up to the order of atomic sums
@@ -148,6 +150,16 @@ def test_exported_module_is_saved_loaded_and_trained_at_another_length(target, s
         qkv = leaf(target)
         loaded = torch.export.load(file).module()
         torch.testing.assert_close(results(loaded, qkv), results(module, qkv), **CLOSE)
+
+
+def test_exported_backward_keeps_the_backend_that_was_forced(monkeypatch):
+    qkv = leaf(targets.AUTO_CPU)
+    exported = torch.export.export(layer(), tuple(qkv.detach().clone())).module()
+    with te_attn.use_backend("unfused"):
+        out = exported(*qkv)
+    monkeypatch.setattr(BACKENDS["flash"], "backward", lambda *_: pytest.fail("flash ran"))
+    repeat.forget()
+    assert torch.autograd.grad(out.sum(), qkv)[0].isfinite().all()
 
 
 class OpArguments(TorchDispatchMode):

@@ -133,6 +133,9 @@ def _fake_backward(*arguments: Any) -> tuple[Tensor, ...]:
 def _save(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
     merged, lse, residual, row_max, choice = output
     ctx.options = _read_call(inputs)[1]
+    if not choice.numel() and not torch.compiler.is_compiling():
+        # The backward will choose, perhaps on a thread that does not see use_backend.
+        ctx.options = ctx.options._replace(backend=current_settings(ctx.options.backend).forced)
     ctx.save_for_backward(merged, lse, residual, choice, *inputs[:_TENSOR_COUNT])
     ctx.mark_non_differentiable(residual, row_max, choice)
     ctx.set_materialize_grads(False)
