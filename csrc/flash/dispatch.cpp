@@ -1,5 +1,9 @@
 #include "flash/dispatch.h"
 
+#include <map>
+#include <tuple>
+#include <vector>
+
 #include "flash/sm90/tensor_maps.h"
 
 namespace te_attn::flash {
@@ -20,6 +24,21 @@ int head_class(const Problem& problem) {
                                                   : 256;
 }
 
+// The kernels for one job, in the catalogue's order. Searching all of it would take microseconds.
+const std::vector<CatalogueEntry*>& candidates(Pass pass, Family family, DType dtype, int head) {
+  using Index = std::map<std::tuple<Pass, Family, DType, int>, std::vector<CatalogueEntry*>>;
+  static const Index::mapped_type none;
+  static const Index index = [] {
+    Index index;
+    for (CatalogueEntry& kernel : catalogue()) {
+      index[{kernel.pass, kernel.family, kernel.dtype, kernel.head_qk}].push_back(&kernel);
+    }
+    return index;
+  }();
+  const auto found = index.find({pass, family, dtype, head});
+  return found == index.end() ? none : found->second;
+}
+
 void allow_shared_memory(CatalogueEntry& kernel, int device) {
   const uint64_t bit = device < 64 ? uint64_t{1} << device : 0;
   if (kernel.configured_devices & bit) return;
@@ -38,12 +57,10 @@ CatalogueEntry* find_kernel(const Call& call, const Params& params, Pass pass) {
   if (family == Family::kSm90 && params.inputs.bias && !sm90::can_map_bias(params)) {
     features |= kOddities;
   }
-  for (CatalogueEntry& kernel : catalogue()) {
-    if (kernel.pass == pass && kernel.family == family && kernel.head_qk == head &&
-        kernel.dtype == params.problem.dtype && kernel.serves(features) &&
-        (kernel.suits == Suits::kAny || call.target.long_rows) &&
-        kernel.shared_bytes <= call.target.shared_limit) {
-      return &kernel;
+  for (CatalogueEntry* kernel : candidates(pass, family, params.problem.dtype, head)) {
+    if (kernel->serves(features) && (kernel->suits == Suits::kAny || call.target.long_rows) &&
+        kernel->shared_bytes <= call.target.shared_limit) {
+      return kernel;
     }
   }
   return nullptr;
