@@ -21,7 +21,9 @@ def keep(folder: Path, root: Path) -> Path:
         return folder
     files = sorted(path for path in folder.rglob("*") if path.is_file())
     listing = repr([(str(path.relative_to(folder)), path.stat().st_size) for path in files])
-    home = root / "build/dependencies" / hashlib.sha256(listing.encode()).hexdigest()[:12]
+    digest = hashlib.sha256(listing.encode()).hexdigest()[:12]
+    # The folder keeps its name, which cuDNN's frontend relies on: it includes "../include/...".
+    home = root / "build/dependencies" / digest / folder.name
     if not home.exists():
         draft = home.with_suffix(".partial")
         shutil.copytree(folder, draft, ignore=shutil.ignore_patterns(*_UNUSED), dirs_exist_ok=True)

@@ -199,9 +199,10 @@ def test_temporary_headers_keep_one_path_until_they_change(tmp_path, monkeypatch
         (tmp_path / folder / "header.h").write_text(text)
         return dependencies.keep(tmp_path / folder, tmp_path)
 
-    first = kept("temporary/1", "old")
-    assert kept("temporary/2", "old") == first
-    assert (kept("temporary/3", "newer") / "header.h").read_text() == "newer"
+    first = kept("temporary/1/include", "old")
+    assert first.name == "include"
+    assert kept("temporary/2/include", "old") == first
+    assert (kept("temporary/3/include", "newer") / "header.h").read_text() == "newer"
     assert kept("lasting", "old") == tmp_path / "lasting"
 
 
