@@ -7,12 +7,15 @@ from typing import Any
 
 from torch import Tensor
 
+from te_attn._arguments.given import Given
 from te_attn._arguments.inputs import read_inputs, unread_mask_warning
 from te_attn._arguments.options import read_options
 from te_attn._arguments.qkv import read_qkv
 from te_attn._arguments.scalars import choice
 from te_attn._arguments.scores import PreparedMask
-from te_attn._ops import attend_stored
+from te_attn._backends.base import Inputs
+from te_attn._ops import attend_given
+from te_attn._options import Options
 from te_attn._warn import warn
 
 Mask = Tensor | Sequence[Tensor | None] | PreparedMask | None
@@ -79,25 +82,46 @@ def attention(
         deterministic,
         backend,
     )
-    q, k, v, sizes, options = read_qkv(
-        query_layer, key_layer, value_layer, qkv_layer, kv_layer, qkv_interleave_dim, options
-    )
     if attention_mask is not None and (warning := unread_mask_warning(options.mask_type)):
         warn(warning)
-    stored, options = read_inputs(
-        (q, k, v),
-        sizes,
-        options,
-        attention_mask=attention_mask,
-        is_self=choice("attention_type", attention_type, ("self", "cross")) == "self",
-        lengths=(cu_seqlens_q, cu_seqlens_kv, cu_seqlens_q_padded, cu_seqlens_kv_padded),
-        max_seqlens=(max_seqlen_q, max_seqlen_kv),
-        bias=core_attention_bias,
-        slopes=alibi_slopes,
-        sink=softmax_offset,
+        attention_mask = None
+    given = Given(
+        query_layer,
+        key_layer,
+        value_layer,
+        qkv_layer,
+        kv_layer,
+        qkv_interleave_dim,
+        cu_seqlens_q,
+        cu_seqlens_kv,
+        cu_seqlens_q_padded,
+        cu_seqlens_kv_padded,
+        max_seqlen_q,
+        max_seqlen_kv,
+        attention_mask,
+        core_attention_bias,
+        alibi_slopes,
+        softmax_offset,
     )
-    out, lse, max_logit = attend_stored(stored, options)
+    is_self = choice("attention_type", attention_type, ("self", "cross")) == "self"
+    out, lse, max_logit = attend_given(_read_call, options, is_self, given, None)
     if not return_lse:
         return (out, max_logit) if return_max_logit else out
     lse = lse.squeeze(0) if options.q_format == "thd" else lse
     return (out, lse, max_logit) if return_max_logit else (out, lse)
+
+
+def _read_call(options: Options, is_self: bool, given: Given) -> tuple[Inputs, Options]:
+    q, k, v, sizes, options = read_qkv(*given.qkv, options)
+    return read_inputs(
+        (q, k, v),
+        sizes,
+        options,
+        attention_mask=given.attention_mask,
+        is_self=is_self,
+        lengths=given.lengths,
+        max_seqlens=given.max_seqlens,
+        bias=given.bias,
+        slopes=given.slopes,
+        sink=given.sink,
+    )

@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from te_attn._arguments import options as check
-from te_attn._arguments.inputs import read_inputs, unread_mask_warning
-from te_attn._arguments.qkv import Sizes, read_qkv
+from te_attn._arguments.given import Given
+from te_attn._arguments.inputs import unread_mask_warning
 from te_attn._arguments.scalars import choice, integer
-from te_attn._backends.base import Inputs
 from te_attn._functional import Mask
-from te_attn._inference import InferenceParams, attend_cached, step_lengths
-from te_attn._ops import attend_stored, draw_seed
+from te_attn._inference import InferenceParams, attend_cached
+from te_attn._layer import Layer, read_layer_call
+from te_attn._ops import attend_given, attend_stored, draw_seed
 from te_attn._options import Options
 from te_attn._parallel import attend_sharded, shard_count
 from te_attn._selection import Selection
@@ -105,7 +105,8 @@ class DotProductAttention(torch.nn.Module):
         self.backend = backend_name("backend", backend)
         self.softmax_offset: torch.nn.Parameter | None = None
         if self.softmax_type == "learnable":
-            self.softmax_offset = torch.nn.Parameter(torch.zeros(self._local_heads))
+            local_heads = self.num_attention_heads // self.tp_size
+            self.softmax_offset = torch.nn.Parameter(torch.zeros(local_heads))
         self._record = Record()
 
     def _set_heads(
@@ -131,7 +132,6 @@ class DotProductAttention(torch.nn.Module):
         self.num_gqa_groups_per_partition = groups // self.tp_size
         self.hidden_size_per_attention_head_k = integer("kv_channels", pair[0], 1)
         self.hidden_size_per_attention_head_v = integer("kv_channels", pair[1], 1)
-        self._local_heads = heads // self.tp_size
 
     @property
     def last_selection(self) -> Selection | None:
@@ -146,7 +146,7 @@ class DotProductAttention(torch.nn.Module):
             if size != self.tp_size:
                 raise ValueError(f"tp_group has {size} ranks; expected tp_size, {self.tp_size}")
             rank = torch.distributed.get_rank(tp_group)
-        self.tp_group, self._head_offset = tp_group, rank * self._local_heads
+        self.tp_group, self._tp_rank = tp_group, rank
 
     def set_context_parallel_group(
         self,
@@ -217,86 +217,61 @@ class DotProductAttention(torch.nn.Module):
             False,
             self.backend,
         )
-        q, k, v, sizes, options = read_qkv(
-            query_layer, key_layer, value_layer, qkv_layer, kv_layer, qkv_interleave_dim, options
+        if attention_mask is not None and (warning := unread_mask_warning(options.mask_type)):
+            self._warn_once(warning)
+            attention_mask = None
+        given = Given(
+            query_layer,
+            key_layer,
+            value_layer,
+            qkv_layer,
+            kv_layer,
+            qkv_interleave_dim,
+            cu_seqlens_q,
+            cu_seqlens_kv,
+            cu_seqlens_q_padded,
+            cu_seqlens_kv_padded,
+            max_seqlen_q,
+            max_seqlen_kv,
+            attention_mask,
+            core_attention_bias,
+            alibi_slopes,
+            self.softmax_offset,
         )
-        self._check_heads(sizes)
-        if attention_mask is not None:
-            self._warn_once(unread_mask_warning(options.mask_type))
-        lengths = (cu_seqlens_q, cu_seqlens_kv, cu_seqlens_q_padded, cu_seqlens_kv_padded)
+        layer = Layer(
+            self.hidden_size_per_attention_head_k,
+            self.hidden_size_per_attention_head_v,
+            self.num_attention_heads,
+            self.num_gqa_groups_per_partition,
+            self.tp_size,
+            None if self.tp_group is None else self._tp_rank,
+            self.attention_type,
+            self.softmax_type,
+        )
+        if inference_params is None and self.cp_group is None and not options.dropout:
+            out, _, max_logit = attend_given(read_layer_call, options, layer, given, self._record)
+        else:
+            out, _, max_logit = self._attend_with_state(options, layer, given, inference_params)
+        return (out, max_logit) if self.return_max_logit else out
+
+    def _attend_with_state(self, options: Options, layer: Layer, given: Given, cache: Any) -> Any:
+        """For calls that involve a key-value cache, other ranks or a random state."""
         shards = 1 if self.cp_group is None else shard_count(self.cp_group)
-        if inference_params is not None:
-            if shards > 1:
-                raise ValueError("inference_params is set; expected no cp_group")
-            lengths = step_lengths(inference_params, lengths, sizes, options)
-        stored, options = read_inputs(
-            (q, k, v),
-            sizes,
-            options,
-            attention_mask=attention_mask,
-            is_self=self.attention_type == "self",
-            lengths=lengths,
-            max_seqlens=(max_seqlen_q, max_seqlen_kv),
-            bias=core_attention_bias,
-            slopes=alibi_slopes,
-            sink=None if self.softmax_type == "vanilla" else self._sink(q, sizes),
-            shards=shards,
-        )
-        if self.tp_size > 1:
-            options = self._as_shard_of_heads(options)
+        stored, options = read_layer_call(options, layer, given, cache, shards)
         if (
             options.dropout
             and self.get_rng_state_tracker is not None
             and not self.sequence_parallel
         ):
             with self.get_rng_state_tracker().fork():
-                stored = stored._replace(seed=draw_seed(q.device))
-        out, _, max_logit = self._attend(stored, options, inference_params, shards)
-        return (out, max_logit) if self.return_max_logit else out
-
-    def _attend(self, stored: Inputs, options: Options, inference_params: Any, shards: int) -> Any:
-        if inference_params is not None:
-            return attend_cached(inference_params, self.layer_number, stored, options, self._record)
+                stored = stored._replace(seed=draw_seed(stored.q.device))
+        if cache is not None:
+            return attend_cached(cache, self.layer_number, stored, options, self._record)
         if shards > 1:
             return attend_sharded(stored, options, self.cp_group, self.cp_comm_type, self._record)
         return attend_stored(stored, options, self._record)
 
-    def _check_heads(self, sizes: Sizes) -> None:
-        expected = (self.hidden_size_per_attention_head_k, self.hidden_size_per_attention_head_v)
-        if sizes.head_qk != expected[0] or sizes.head_v != expected[1]:
-            raise ValueError(
-                f"key_layer and value_layer have head sizes {(sizes.head_qk, sizes.head_v)}; "
-                f"expected kv_channels, {expected}"
-            )
-        # Transformer Engine takes any number of query heads. A shard must know its place.
-        if self.tp_size > 1 and sizes.heads != self._local_heads:
-            raise ValueError(
-                f"query_layer has {sizes.heads} heads; "
-                f"expected num_attention_heads // tp_size, {self._local_heads}"
-            )
-        if sizes.kv_heads != self.num_gqa_groups_per_partition:
-            raise ValueError(
-                f"key_layer has {sizes.kv_heads} heads; "
-                f"expected num_gqa_groups // tp_size, {self.num_gqa_groups_per_partition}"
-            )
-
-    def _sink(self, q: Tensor, sizes: Sizes) -> Tensor:
-        if self.softmax_offset is None:
-            return q.new_zeros(sizes.heads, dtype=torch.float32)
-        # Transformer Engine creates it on the GPU, so its callers may never have moved the module.
-        return self.softmax_offset.to(q.device)
-
-    def _as_shard_of_heads(self, options: Options) -> Options:
-        if self.tp_group is None:
-            raise RuntimeError(
-                f"tp_size is {self.tp_size} and there is no tp_group; "
-                "call set_tensor_parallel_group first"
-            )
-        return options._replace(head_offset=self._head_offset, total_heads=self.num_attention_heads)
-
     def _warn_once(self, message: str) -> None:
-        if not message:
-            return
         if torch.compiler.is_compiling():
             warn(message)
         elif message not in self._record.warnings:

@@ -7,7 +7,7 @@ from te_attn._backends.base import Backend, Gradients, Inputs, Outputs, PlanErro
 from te_attn._device import Device
 from te_attn._ops.execute import backward_backend
 from te_attn._problem import Problem
-from te_attn._selection import choose
+from te_attn._selection import revise
 from te_attn._selection.settings import SWITCHES
 
 __all__ = [
@@ -47,5 +47,5 @@ def unregister(name: str) -> None:
 
 
 def _forget_choices() -> None:
-    choose.cache_clear()
+    revise()
     backward_backend.cache_clear()

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import te_attn
-from te_attn._ops import dispatch
+from te_attn._ops import eager
 
 B, S, H, D = 2, 6, 4, 8
 
@@ -121,7 +121,8 @@ BAD_TYPES = [
 def test_bad_argument_is_named_before_anything_runs(
     monkeypatch, error, name, value, others, detail
 ):
-    monkeypatch.setattr(dispatch, "_run_op", lambda *_: pytest.fail("the call went ahead"))
+    call()  # a known form must not let a bad call through
+    monkeypatch.setattr(eager, "attend", lambda *_: pytest.fail("the call went ahead"))
     with pytest.raises(error) as raised:
         call(**others | {name: value})
     message = str(raised.value)

@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 import te_attn
 from harness import Call, Case, check, make_data, packed, targets
 from te_attn._backends import BACKENDS
-from te_attn._ops import repeat
+from te_attn._ops import forms
 
 every_backend = targets.on(targets.BACKENDS)
 CLOSE = {"rtol": 2**-6, "atol": 2e-3}  # up to the order of atomic sums
@@ -158,7 +158,7 @@ def test_exported_backward_keeps_the_backend_that_was_forced(monkeypatch):
     with te_attn.use_backend("unfused"):
         out = exported(*qkv)
     monkeypatch.setattr(BACKENDS["flash"], "backward", lambda *_: pytest.fail("flash ran"))
-    repeat.forget()
+    forms.forget()
     assert torch.autograd.grad(out.sum(), qkv)[0].isfinite().all()
 
 

@@ -5,7 +5,7 @@ import torch
 
 import te_attn
 from harness import Case, check, packed, targets
-from te_attn._ops import repeat
+from te_attn._ops import forms, repeat
 
 every_flash = targets.on([targets.FLASH_CPU, *targets.FLASH_FAMILIES])
 LENGTHS = {"lengths_q": (24, 9), "lengths_kv": (24, 9)}
@@ -30,7 +30,7 @@ def slow_passes(monkeypatch):
     for name in ("run_forward", "run_backward"):
         run = getattr(repeat, name)
         monkeypatch.setattr(repeat, name, lambda *args, run=run: passes.append(run) or run(*args))
-    repeat.forget()
+    forms.forget()
     return passes
 
 
@@ -64,12 +64,12 @@ def test_calls_that_need_more_than_a_launch_are_right_again(target):
 
 
 @every_flash
-def test_tensors_that_were_one_may_part(target, slow_passes):
+def test_tensors_that_shared_an_address_may_part(target, slow_passes):
     q, k, v = torch.randn(3, 16, 2, 4, 64, device=target.device).bfloat16()
     with target.active():
         expected = te_attn.attention(q, k, v)
-        repeat.forget()
-        te_attn.attention(k, k, k)
+        forms.forget()
+        te_attn.attention(k[:], k[:], k[:])
         assert torch.equal(te_attn.attention(q, k, v), expected) and len(slow_passes) == 2
 
 

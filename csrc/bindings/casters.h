@@ -12,18 +12,36 @@ namespace te_attn::bindings {
 
 namespace py = pybind11;
 
+// An attribute's name, interned once. Calling through it makes no bound method.
+class Name {
+ public:
+  explicit Name(const char* text) : name_(PyUnicode_InternFromString(text)) {}
+
+  py::object get(py::handle owner) const { return own(PyObject_GetAttr(owner.ptr(), name_)); }
+  py::object call(py::handle owner) const {
+    return own(PyObject_CallMethodNoArgs(owner.ptr(), name_));
+  }
+
+ private:
+  static py::object own(PyObject* result) {
+    if (!result) throw py::error_already_set();
+    return py::reinterpret_steal<py::object>(result);
+  }
+
+  PyObject* name_;
+};
+
 inline void* read_pointer(py::handle tensor) {
-  static PyObject* const data_ptr = PyUnicode_InternFromString("data_ptr");
+  static const Name data_ptr("data_ptr");
   if (tensor.is_none()) return nullptr;
-  return reinterpret_cast<void*>(tensor.attr(data_ptr)().cast<uintptr_t>());
+  return reinterpret_cast<void*>(data_ptr.call(tensor).cast<uintptr_t>());
 }
 
 inline void read(py::handle source, Tensor& tensor) {
-  static PyObject* const shape_name = PyUnicode_InternFromString("shape");
-  static PyObject* const stride_name = PyUnicode_InternFromString("stride");
+  static const Name shape("shape"), stride("stride");
   if (source.is_none()) return;
   tensor.data = read_pointer(source);
-  const py::tuple sizes = source.attr(shape_name), strides = source.attr(stride_name)();
+  const py::tuple sizes = shape.get(source), strides = stride.call(source);
   if (sizes.size() > 4) throw py::value_error("a kernel takes tensors of at most 4 axes");
   for (size_t axis = 0; axis < sizes.size(); ++axis) {
     const auto size = sizes[axis].cast<int64_t>();

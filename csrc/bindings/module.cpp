@@ -1,6 +1,7 @@
 // The extension's entry point, and the description of a problem that all its parts share.
 #include <string>
 
+#include "bindings/form.h"
 #include "bindings/frame.h"
 #include "bindings/parts.h"
 
@@ -57,6 +58,7 @@ Problem read_problem(const py::object& source) {
 
 PYBIND11_MODULE(_C, module) {
   py::class_<Problem>(module, "Problem").def(py::init(&read_problem));
+  module.def("form_of", &form_of);
   py::class_<Frame>(module, "Frame")
       .def(py::init([](py::handle holders, const Inputs& inputs, const Outputs& outputs) {
         return Frame({inputs, outputs}, holders);

@@ -12,10 +12,12 @@ from torch import Tensor
 from te_attn._backends.base import Gradients, Inputs, Outputs
 from te_attn._ops import layout
 from te_attn._ops.describe import describe_problem
-from te_attn._ops.dispatch import Result, attend_stored, max_logit
+from te_attn._ops.dispatch import attend_stored
 from te_attn._ops.eager import are_plain
 from te_attn._ops.execute import backward_backend, run_backward, run_forward
 from te_attn._ops.layout import canonical, merge_heads
+from te_attn._ops.result import Result, max_logit
+from te_attn._ops.shortcut import attend_given
 from te_attn._ops.supplies import default_slopes, draw_seed, with_slopes
 from te_attn._options import Options
 from te_attn._selection import Selection
@@ -25,6 +27,7 @@ __all__ = [
     "Options",
     "Result",
     "attend",
+    "attend_given",
     "attend_stored",
     "backward",
     "canonical",

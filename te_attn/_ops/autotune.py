@@ -10,7 +10,7 @@ from te_attn import _extension
 from te_attn._backends import BACKENDS
 from te_attn._backends.base import Gradients, Inputs, Outputs, PlanError
 from te_attn._problem import Problem
-from te_attn._selection import Selection, Settings, choose, ranking, tuning
+from te_attn._selection import Selection, Settings, choose, ranking, revise, tuning
 from te_attn._selection.settings import SWITCHES, in_backward
 from te_attn._selection.traits import count_scores
 from te_attn._timing import device_time
@@ -36,7 +36,7 @@ def tuned_choice(
         if not ranking.covers(known, names):
             timings = _time_all(names, problem, inputs, outputs)
             tuning.store(problem, description, {**known, **timings})
-        choose.cache_clear()
+        revise()
     return choose(problem, device, settings)
 
 

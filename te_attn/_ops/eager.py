@@ -7,35 +7,36 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from te_attn._backends.base import Inputs
 from te_attn._backends.flash import pack_mask
 from te_attn._ops import layout, library, repeat
+from te_attn._ops.forms import ORDINARY
+from te_attn._ops.result import Result, result_of
 from te_attn._options import Options
 from te_attn._selection.record import Record
 from te_attn._selection.selector import FORCED
 
-ORDINARY = (Tensor, torch.nn.Parameter)
+_MASK, _PACKED_MASK = map(layout.FLAT_NAMES.index, ("mask", "packed_mask"))
 
 
 def attend(
-    stored: Inputs,
     tensors: tuple[Any, ...],
     options: Options,
     needs_grad: bool,
     record: Record | None,
-) -> tuple[Tensor, Tensor, Tensor | None]:
-    """The output with its heads merged, the log-sum-exp and the row maxima."""
+    known: repeat.Forward | None = None,
+) -> tuple[Result, repeat.Forward]:
+    """`known` is what an earlier call of this form returned."""
     if needs_grad:
-        call: list[Any] = [stored, tensors, options]
+        call: list[Any] = [tensors, options, known]
         _apply(call, *tensors[:5])
-        (merged, lse, _, row_max), selection = call
+        (merged, lse, _, row_max), forward = call
+    elif known and known.again:
+        (merged, lse, _, row_max), forward = known.again(tensors), known
     else:
-        (merged, lse, _, row_max), selection = repeat.forward(
-            stored, tensors, options, False, False
-        )
+        (merged, lse, _, row_max), forward = repeat.forward(tensors, options, False, False)
     if record is not None:
-        record.latest = selection
-    return merged, lse, row_max
+        record.latest = forward.selection
+    return result_of(merged, lse, row_max, options), forward
 
 
 class _Attention(torch.autograd.Function):
@@ -47,15 +48,15 @@ class _Attention(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, call: list[Any], *differentiable: Tensor | None) -> Any:
-        stored, tensors, options = call
-        needs_bias_grad = stored.bias is not None and ctx.needs_input_grad[4]
-        if stored.mask is not None and stored.packed_mask is None and stored.q.element_size() == 2:
-            # Once for both passes, and for any backend: a checkpoint's rerun must save the same.
-            stored = stored._replace(packed_mask=pack_mask(stored.mask))
-            tensors = layout.flatten(stored)
-        call[:] = results, selection = repeat.forward(
-            stored, tensors, options, True, needs_bias_grad
-        )
+        tensors, options, forward = call
+        if tensors[_MASK] is not None:
+            tensors = _with_packed_mask(tensors)
+        if forward:
+            results = forward.again(tensors)
+        else:
+            results, forward = repeat.forward(tensors, options, True, ctx.needs_input_grad[4])
+        call[:] = results, forward
+        selection = forward.selection
         if selection.reason == FORCED:  # autograd's threads may not see use_backend
             options = options._replace(backend=selection.backend)
         ctx.call = options, selection
@@ -82,6 +83,13 @@ class _Attention(torch.autograd.Function):
         return None, *repeat.backward(
             selection.backend, selection.problem, options, saved, dout, dlse
         )
+
+
+def _with_packed_mask(tensors: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Once for both passes, and for any backend: a checkpoint's rerun must save the same."""
+    if tensors[_PACKED_MASK] is not None or tensors[0].element_size() != 2:
+        return tensors
+    return *tensors[:_PACKED_MASK], pack_mask(tensors[_MASK]), *tensors[_PACKED_MASK + 1 :]
 
 
 # Function.apply adds only what torch.func needs, and its tensors never come here.

@@ -21,6 +21,10 @@ from te_attn._selection import Selection, choose, current_settings
 from te_attn._selection.record import Record
 
 
+def may_be_transformed() -> bool:
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
 def is_transformed(stored: Inputs) -> bool:
     """Whether torch.func or forward-mode differentiation is acting on this call."""
     if torch._C._are_functorch_transforms_active():

@@ -62,10 +62,14 @@ _library.define(
 )
 
 
-def _read_call(arguments: Sequence[Any]) -> tuple[Inputs, Options]:
+def _read_options(arguments: Sequence[Any]) -> Options:
     options = Options._make(arguments[_TENSOR_COUNT:_CALL_LENGTH])
     left, right = options.window
-    return layout.unflatten(arguments), options._replace(window=(left, right))
+    return options._replace(window=(left, right))
+
+
+def _read_call(arguments: Sequence[Any]) -> tuple[Inputs, Options]:
+    return layout.unflatten(arguments), _read_options(arguments)
 
 
 def _or_empty(tensors: Sequence[Tensor | None], like: Tensor) -> tuple[Tensor, ...]:
@@ -87,10 +91,10 @@ def _chosen(choice: Tensor) -> str:
 
 
 def _forward(names_choice: bool, *arguments: Any) -> tuple[Tensor, ...]:
-    stored, options = _read_call(arguments)
+    options = _read_options(arguments)
     needs_grad, needs_bias_grad, key = arguments[_CALL_LENGTH:]
     tensors = arguments[:_TENSOR_COUNT]
-    results, selection = repeat.forward(stored, tensors, options, needs_grad, needs_bias_grad)
+    results, (selection, _) = repeat.forward(tensors, options, needs_grad, needs_bias_grad)
     if record := find_record(key):
         record.latest = selection
     choice = as_choice(selection.backend) if names_choice else None
@@ -132,7 +136,7 @@ def _fake_backward(*arguments: Any) -> tuple[Tensor, ...]:
 
 def _save(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
     merged, lse, residual, row_max, choice = output
-    ctx.options = _read_call(inputs)[1]
+    ctx.options = _read_options(inputs)
     if not choice.numel() and not torch.compiler.is_compiling():
         # The backward will choose, perhaps on a thread that does not see use_backend.
         ctx.options = ctx.options._replace(backend=current_settings(ctx.options.backend).forced)
@@ -168,7 +172,7 @@ def call_backward(
 
 
 def _save_again(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
-    ctx.options = _read_call(inputs)[1]
+    ctx.options = _read_options(inputs)
     ctx.save_for_backward(*inputs[-3:], *inputs[:_TENSOR_COUNT])
 
 

@@ -18,6 +18,8 @@ from te_attn._warn import warn
 
 MAX_REMEMBERED = 1024
 
+revision = object()  # replaced whenever a choice may have changed
+
 _lock = threading.Lock()
 _failures: dict[tuple[Problem, torch.device], tuple[tuple[str, str], ...]] = {}
 _warned: set[object] = set()
@@ -57,16 +59,23 @@ def choose_again(
         _failures[problem, device] = tuple(known.items())
         if len(_failures) > MAX_REMEMBERED:
             del _failures[next(iter(_failures))]
-    choose.cache_clear()
+    revise()
     # Not through the cache, which another thread may be filling with the failed choice.
     selection = choose.__wrapped__(problem, device, settings)
     _warn_once(reason, f"te_attn is using {selection.backend} in place of {backend}, as {reason}")
     return selection
 
 
+def revise() -> None:
+    """Make every choice anew: after tuning, a failed plan, or a change of the backends."""
+    global revision
+    choose.cache_clear()
+    revision = object()
+
+
 def reset() -> None:
     """Forget every selection, failure and warning."""
-    choose.cache_clear()
+    revise()
     tuning.forget()
     _failures.clear()
     _warned.clear()

@@ -22,7 +22,7 @@ _DEFAULTS = dict.fromkeys(SWITCHES.values(), 1) | {
     "TE_ATTN_CHECK": 0,
     "TE_ATTN_AUTOTUNE": 0,
 }
-_read_variables = reader(_DEFAULTS)
+read_variables = reader(_DEFAULTS)
 
 _override: ContextVar[str | None] = ContextVar("te_attn_backend", default=None)
 
@@ -42,7 +42,7 @@ class Settings(NamedTuple):
 
 def current_settings(backend: str | None = None) -> Settings:
     """The settings at this moment, for a call that names `backend`."""
-    return _parse(_current_override() or backend, _read_variables())
+    return _parse(current_override() or backend, read_variables())
 
 
 def in_backward() -> bool:
@@ -50,7 +50,7 @@ def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
-def _current_override() -> str | None:
+def current_override() -> str | None:
     name = _override.get()
     if name is None and in_backward() and torch._C._is_key_in_tls("context"):
         # On autograd's own threads, recent torch offers the context that called backward().

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from te_attn._backends import BACKENDS
-from te_attn._ops import repeat
+from te_attn._ops import forms
 
 
 @pytest.fixture(scope="session")
@@ -46,7 +46,7 @@ def assert_near(dtype):
 def problems(monkeypatch):
     """Every problem that a backend runs forward. None may fall to unfused."""
     seen = []
-    repeat.forget()  # a call of a known form would not pass through its backend's forward
+    forms.forget()  # a call of a known form would not pass through its backend's forward
 
     def recording(name, forward):
         def record(problem, *rest):
