@@ -85,7 +85,7 @@ def attention(
     if attention_mask is not None and (warning := unread_mask_warning(options.mask_type)):
         warn(warning)
         attention_mask = None
-    given = Given(
+    given = (  # a Given
         query_layer,
         key_layer,
         value_layer,
@@ -111,7 +111,8 @@ def attention(
     return (out, lse, max_logit) if return_max_logit else (out, lse)
 
 
-def _read_call(options: Options, is_self: bool, given: Given) -> tuple[Inputs, Options]:
+def _read_call(options: Options, is_self: bool, arguments: Any) -> tuple[Inputs, Options]:
+    given = Given._make(arguments)
     q, k, v, sizes, options = read_qkv(*given.qkv, options)
     return read_inputs(
         (q, k, v),

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -30,11 +30,12 @@ class Layer(NamedTuple):
 
 def read_layer_call(
     options: Options,
-    layer: Layer,
-    given: Given,
+    attributes: Any,
+    arguments: Any,
     inference_params: object = None,
     shards: int = 1,
 ) -> tuple[Inputs, Options]:
+    layer, given = Layer._make(attributes), Given._make(arguments)
     q, k, v, sizes, options = read_qkv(*given.qkv, options)
     _check_heads(layer, sizes)
     lengths = given.lengths

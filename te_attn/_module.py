@@ -9,12 +9,11 @@ import torch
 from torch import Tensor
 
 from te_attn._arguments import options as check
-from te_attn._arguments.given import Given
 from te_attn._arguments.inputs import unread_mask_warning
 from te_attn._arguments.scalars import choice, integer
 from te_attn._functional import Mask
 from te_attn._inference import InferenceParams, attend_cached
-from te_attn._layer import Layer, read_layer_call
+from te_attn._layer import read_layer_call
 from te_attn._ops import attend_given, attend_stored, draw_seed
 from te_attn._options import Options
 from te_attn._parallel import attend_sharded, shard_count
@@ -220,7 +219,7 @@ class DotProductAttention(torch.nn.Module):
         if attention_mask is not None and (warning := unread_mask_warning(options.mask_type)):
             self._warn_once(warning)
             attention_mask = None
-        given = Given(
+        given = (  # a Given
             query_layer,
             key_layer,
             value_layer,
@@ -238,7 +237,7 @@ class DotProductAttention(torch.nn.Module):
             alibi_slopes,
             self.softmax_offset,
         )
-        layer = Layer(
+        layer = (  # a Layer
             self.hidden_size_per_attention_head_k,
             self.hidden_size_per_attention_head_v,
             self.num_attention_heads,
@@ -254,7 +253,7 @@ class DotProductAttention(torch.nn.Module):
             out, _, max_logit = self._attend_with_state(options, layer, given, inference_params)
         return (out, max_logit) if self.return_max_logit else out
 
-    def _attend_with_state(self, options: Options, layer: Layer, given: Given, cache: Any) -> Any:
+    def _attend_with_state(self, options: Options, layer: Any, given: Any, cache: Any) -> Any:
         """For calls that involve a key-value cache, other ranks or a random state."""
         shards = 1 if self.cp_group is None else shard_count(self.cp_group)
         stored, options = read_layer_call(options, layer, given, cache, shards)

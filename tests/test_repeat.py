@@ -1,5 +1,9 @@
 """A call of a known form skips most of the Python path, and must give the same results."""
 
+import subprocess
+import sys
+from pathlib import Path
+
 import pytest
 import torch
 
@@ -98,3 +102,16 @@ def test_known_form_still_follows_the_environment(monkeypatch):
     monkeypatch.setenv("TE_ATTN_CPU_ISA", "none")
     with pytest.raises(ValueError, match="TE_ATTN_CPU_ISA"):
         module(*qkv)
+
+
+def test_torch_without_the_dlpack_interface_is_read_through_attributes():
+    script = (
+        "import sys, pytest, torch; torch.Tensor.__dlpack_c_exchange_api__ = None;"
+        "sys.exit(pytest.main(sys.argv[1:]))"
+    )
+    files = [__file__, str(Path(__file__).with_name("test_shortcut.py"))]
+    options = ["-q", "-p", "no:cacheprovider", "-m", "not gpu", "-k", "not dlpack"]
+    run = subprocess.run(
+        [sys.executable, "-c", script, *files, *options], capture_output=True, text=True
+    )
+    assert run.returncode == 0, run.stdout

@@ -90,7 +90,7 @@ def test_formats_may_differ(target, q_format, kv_format):
         inputs = inputs._replace(k=k, v=v, page_table=table)
 
     def results(inputs, options):
-        out = _ops.attend(inputs, options).out.reshape(q.shape)
+        out = _ops.attend(inputs, options)[0].reshape(q.shape)
         return out, torch.autograd.grad(out.square().sum(), (q, kv))
 
     mixed = options._replace(q_format=q_format, kv_format=kv_format)

@@ -1,53 +1,23 @@
-// Reads torch tensors, and the named tuples that hold them, through their Python interface, so that
-// the extension needs no libtorch.
+// Reads torch tensors, and the named tuples that hold them, into the kernels' arguments.
 #pragma once
-
-#include <pybind11/pybind11.h>
 
 #include <limits>
 
+#include "bindings/layout.h"
 #include "common/arguments.h"
 
 namespace te_attn::bindings {
 
-namespace py = pybind11;
-
-// An attribute's name, interned once. Calling through it makes no bound method.
-class Name {
- public:
-  explicit Name(const char* text) : name_(PyUnicode_InternFromString(text)) {}
-
-  py::object get(py::handle owner) const { return own(PyObject_GetAttr(owner.ptr(), name_)); }
-  py::object call(py::handle owner) const {
-    return own(PyObject_CallMethodNoArgs(owner.ptr(), name_));
-  }
-
- private:
-  static py::object own(PyObject* result) {
-    if (!result) throw py::error_already_set();
-    return py::reinterpret_steal<py::object>(result);
-  }
-
-  PyObject* name_;
-};
-
-inline void* read_pointer(py::handle tensor) {
-  static const Name data_ptr("data_ptr");
-  if (tensor.is_none()) return nullptr;
-  return reinterpret_cast<void*>(data_ptr.call(tensor).cast<uintptr_t>());
-}
-
 inline void read(py::handle source, Tensor& tensor) {
-  static const Name shape("shape"), stride("stride");
   if (source.is_none()) return;
-  tensor.data = read_pointer(source);
-  const py::tuple sizes = shape.get(source), strides = stride.call(source);
-  if (sizes.size() > 4) throw py::value_error("a kernel takes tensors of at most 4 axes");
-  for (size_t axis = 0; axis < sizes.size(); ++axis) {
-    const auto size = sizes[axis].cast<int64_t>();
+  const Layout layout(source);
+  if (layout.rank > 4) throw py::value_error("a kernel takes tensors of at most 4 axes");
+  tensor.data = layout.data;
+  for (int axis = 0; axis < layout.rank; ++axis) {
+    const int64_t size = layout.sizes[axis];
     if (size > std::numeric_limits<int>::max()) throw py::value_error("an axis exceeds 2^31 - 1");
     tensor.size[axis] = static_cast<int>(size);
-    tensor.stride[axis] = size == 1 ? 0 : strides[axis].cast<int64_t>();
+    tensor.stride[axis] = size == 1 ? 0 : layout.strides[axis];
   }
 }
 

@@ -1,80 +1,90 @@
 #include "bindings/form.h"
 
 #include <algorithm>
-#include <vector>
 
 namespace te_attn::bindings {
 namespace {
 
 constexpr uintptr_t kAlignment = 16;  // the widest that any kernel depends on
 
-enum Kind : int64_t { kNone, kInteger, kTensor, kSameAs };
-
-using Words = std::vector<int64_t>;
-
-bool is_true(const py::object& flag) { return flag.ptr() == Py_True; }
-
-void add_integers(Words& words, const py::object& tuple) {
-  words.push_back(PyTuple_GET_SIZE(tuple.ptr()));
-  for (py::handle item : py::reinterpret_borrow<py::tuple>(tuple)) {
-    words.push_back(PyLong_AsLongLong(item.ptr()));
+class Form {
+ public:
+  Form(const py::tuple& tensor_types, bool reads_flags)
+      : tensor_types_(tensor_types), reads_flags_(reads_flags) {
+    words_.reserve(120);
   }
-}
 
-bool add_tensor(Words& words, py::handle tensor) {
-  static const Name shape("shape"), stride("stride"), dtype("dtype"), get_device("get_device"),
-      is_cuda("is_cuda"), is_cpu("is_cpu"), requires_grad("requires_grad"), is_neg("is_neg"),
-      is_zero("_is_zerotensor");
-  const auto address = reinterpret_cast<uintptr_t>(read_pointer(tensor));
-  if (!address || is_true(is_neg.call(tensor)) || is_true(is_zero.call(tensor))) return false;
-  if (!is_true(is_cuda.get(tensor)) && !is_true(is_cpu.get(tensor))) return false;
-  words.insert(words.end(), {kTensor, static_cast<int64_t>(address % kAlignment),
-                             reinterpret_cast<intptr_t>(dtype.get(tensor).ptr()),  // a singleton
-                             PyLong_AsLong(get_device.call(tensor).ptr()),
-                             is_true(requires_grad.get(tensor))});
-  add_integers(words, shape.get(tensor));
-  add_integers(words, stride.call(tensor));
-  return true;
-}
-
-bool add_value(Words& words, py::handle value, const py::tuple& types) {
-  if (value.is_none()) {
-    words.push_back(kNone);
+  // These return false for what has no form.
+  bool add_all(const py::tuple& values) {
+    PyObject** const first = PySequence_Fast_ITEMS(values.ptr());
+    for (PyObject** item = first; item != first + values.size(); ++item) {
+      if (*item == Py_None) {
+        add(kNone);
+      } else if (PyLong_CheckExact(*item)) {
+        int overflow = 0;
+        add(kInteger, PyLong_AsLongLongAndOverflow(*item, &overflow));
+        if (overflow) return false;
+      } else if (PyObject** earlier = std::find(first, item, *item); earlier != item) {
+        add(kSameAs, earlier - first);  // checks may treat it otherwise than two alike
+      } else if (!add_tensor(*item)) {
+        return false;
+      }
+    }
     return true;
   }
-  if (PyLong_CheckExact(value.ptr())) {
-    int overflow = 0;
-    words.insert(words.end(), {kInteger, PyLong_AsLongLongAndOverflow(value.ptr(), &overflow)});
-    return !overflow;
+
+  template <typename... Numbers>
+  void add(Numbers... numbers) {
+    (words_.push_back(numbers), ...);
   }
-  const py::handle type = py::type::handle_of(value);
-  const auto is_its_type = [&](py::handle allowed) { return allowed.is(type); };
-  return std::any_of(types.begin(), types.end(), is_its_type) && add_tensor(words, value);
-}
+
+  bool is_on_gpu() const { return is_on_gpu_; }
+  py::bytes bytes() const {
+    return {reinterpret_cast<const char*>(words_.data()), words_.size() * sizeof(int64_t)};
+  }
+
+ private:
+  enum Kind { kNone, kInteger, kSameAs, kTensor };
+
+  bool add_tensor(py::handle tensor) {
+    const auto is_its_type = [&](py::handle type) { return type.is(py::type::handle_of(tensor)); };
+    if (std::none_of(tensor_types_.begin(), tensor_types_.end(), is_its_type)) return false;
+    const Layout layout(tensor);
+    if (!layout.data || !(layout.is_cpu || layout.is_cuda)) return false;
+    is_on_gpu_ |= layout.is_cuda;
+    const uintptr_t misalignment = reinterpret_cast<uintptr_t>(layout.data) % kAlignment;
+    add(kTensor, layout.is_cuda, layout.device, layout.dtype, misalignment, layout.rank);
+    for (int axis = 0; axis < layout.rank; ++axis) add(layout.sizes[axis], layout.strides[axis]);
+    return !reads_flags_ || add_flags(tensor);
+  }
+
+  bool add_flags(py::handle tensor) {
+    static const Name requires_grad("requires_grad"), is_neg("is_neg"), is_zero("_is_zerotensor");
+    add(requires_grad.get(tensor).ptr() == Py_True);
+    return is_neg.call(tensor).ptr() == Py_False && is_zero.call(tensor).ptr() == Py_False;
+  }
+
+  const py::tuple& tensor_types_;
+  const bool reads_flags_;
+  bool is_on_gpu_ = false;
+  std::vector<int64_t> words_;
+};
 
 }  // namespace
 
-py::object form_of(const py::tuple& values, const py::tuple& tensor_types) {
-  Words words;
-  words.reserve(120);
-  PyObject** const first = PySequence_Fast_ITEMS(values.ptr());
-  try {
-    for (PyObject** item = first; item != first + values.size(); ++item) {
-      // Checks may treat one tensor given twice otherwise than two alike.
-      const bool may_recur = *item != Py_None && !PyLong_CheckExact(*item);
-      PyObject** const earlier = may_recur ? std::find(first, item, *item) : item;
-      if (earlier != item) {
-        words.insert(words.end(), {kSameAs, earlier - first});
-      } else if (!add_value(words, *item, tensor_types)) {
-        return py::none();
-      }
+py::cpp_function form_reader(py::tuple tensor_types, py::object current_device, bool reads_flags) {
+  return py::cpp_function([=](const py::tuple& values) -> py::object {
+    Form form(tensor_types, reads_flags);
+    try {
+      if (!form.add_all(values)) return py::none();
+    } catch (py::error_already_set& error) {
+      // Sparse, nested, batched and meta tensors.
+      if (!error.matches(PyExc_RuntimeError) && !error.matches(PyExc_BufferError)) throw;
+      return py::none();
     }
-  } catch (py::error_already_set& error) {
-    // Sparse, nested and batched tensors have no address, or no strides.
-    if (!error.matches(PyExc_RuntimeError)) throw;
-    return py::none();
-  }
-  return py::bytes(reinterpret_cast<const char*>(words.data()), words.size() * sizeof(int64_t));
+    if (form.is_on_gpu()) form.add(current_device().cast<int>());
+    return form.bytes();
+  });
 }
 
 }  // namespace te_attn::bindings

@@ -2,8 +2,8 @@
 #include <string>
 
 #include "bindings/form.h"
-#include "bindings/frame.h"
 #include "bindings/parts.h"
+#include "bindings/repeater.h"
 
 namespace te_attn::bindings {
 namespace {
@@ -58,15 +58,12 @@ Problem read_problem(const py::object& source) {
 
 PYBIND11_MODULE(_C, module) {
   py::class_<Problem>(module, "Problem").def(py::init(&read_problem));
-  module.def("form_of", &form_of);
-  py::class_<Frame>(module, "Frame")
-      .def(py::init([](py::handle holders, const Inputs& inputs, const Outputs& outputs) {
-        return Frame({inputs, outputs}, holders);
-      }))
-      .def(py::init([](py::handle holders, const Inputs& inputs, const Outputs& outputs,
-                       const Tensor& dout, const Tensor& dlse, const Gradients& gradients) {
-        return Frame({inputs, outputs, dout, dlse, gradients}, holders);
-      }));
+  py::class_<Launch>(module, "Launch");
+  py::class_<Tensors>(module, "Tensors")
+      .def(py::init<Inputs, Outputs>())
+      .def(py::init<Inputs, Outputs, Tensor, Tensor, Gradients>());
+  module.def("form_reader", &form_reader);
+  module.def("repeater", &repeater);
   for (const Part& part : parts()) {
     py::module_ submodule = module.def_submodule(part.name);
     part.bind(submodule);

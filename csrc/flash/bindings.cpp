@@ -1,6 +1,6 @@
 // te_attn._C.flash
-#include "bindings/frame.h"
 #include "bindings/parts.h"
+#include "bindings/repeater.h"
 #include "flash/attention.h"
 #include "flash/support/support.h"
 
@@ -19,6 +19,19 @@ Call make_call(const Target& target, uintptr_t stream, py::handle allocate) {
             scratch.append(tensor);
             return bindings::read_pointer(tensor);
           }};
+}
+
+bindings::Launch launch_for(const Target& target, py::object current_stream, py::object allocate,
+                            const Problem& problem) {
+  return {[=](const bindings::Tensors& tensors) {
+    const auto& [inputs, outputs, dout, dlse, gradients] = tensors;
+    const Call call = make_call(target, current_stream(target.device).cast<uintptr_t>(), allocate);
+    if (dout) {
+      backward(call, problem, inputs, outputs, dout, dlse, gradients);
+    } else {
+      forward(call, problem, inputs, outputs);
+    }
+  }};
 }
 
 void bind(py::module_& module) {
@@ -41,17 +54,7 @@ void bind(py::module_& module) {
                             const Tensor& dout, const Tensor& dlse, const Gradients& gradients) {
     backward(make_call(target, stream, allocate), problem, inputs, outputs, dout, dlse, gradients);
   });
-  module.def("repeat",
-             [](const Target& target, uintptr_t stream, py::handle allocate, const Problem& problem,
-                const bindings::Frame& frame, py::handle holders) {
-               const auto [inputs, outputs, dout, dlse, gradients] = frame.at(holders);
-               const Call call = make_call(target, stream, allocate);
-               if (dout) {
-                 backward(call, problem, inputs, outputs, dout, dlse, gradients);
-               } else {
-                 forward(call, problem, inputs, outputs);
-               }
-             });
+  module.def("launch", launch_for);
   module.def("packed_mask_bytes", &packed_mask_bytes);
   module.def("pack_mask", [](const Target& target, uintptr_t stream, const Tensor& mask,
                              const Tensor& buffer) {

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 
 class Given(NamedTuple):
+    """Callers pass a bare tuple, which is quicker to make: a known call never needs the names."""
+
     query_layer: Any
     key_layer: Any
     value_layer: Any

@@ -91,7 +91,7 @@ class Gradients(NamedTuple):
 class Repeat(NamedTuple):
     """Returned by a pass of ours that was one call of the extension, on the very tensors given."""
 
-    launch: Callable[[Any, tuple[Any, ...]], None]  # takes a _C.Frame and its new holders
+    launch: Any  # a _C.Launch
     tensors: tuple[Any, ...]  # the pass's arguments after the problem
 
 

@@ -9,12 +9,11 @@ from te_attn._backends.flash_cpu import ISA_VARIABLE, CpuFlash
 from te_attn._backends.flash_gpu import GpuFlash, pack_mask
 from te_attn._backends.flash_plan import SWITCH_CHOICES
 from te_attn._device import Device
-from te_attn._environment import reader
 from te_attn._problem import Problem
 
-__all__ = ["FlashBackend", "pack_mask", "read_variables"]
+__all__ = ["VARIABLES", "FlashBackend", "pack_mask"]
 
-read_variables = reader((*SWITCH_CHOICES, ISA_VARIABLE))  # all that steer the kernels
+VARIABLES = (*SWITCH_CHOICES, ISA_VARIABLE)  # all that steer the kernels
 
 _CPU, _GPU = CpuFlash(), GpuFlash()
 

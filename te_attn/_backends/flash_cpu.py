@@ -58,11 +58,7 @@ class CpuFlash(Backend):
 
 
 def _repeat(problem: Problem, *tensors: object) -> Repeat:
-    run, problem_, instructions = part("flash_cpu").repeat, native(problem), instruction_set()
-
-    def launch(frame: object, holders: object) -> None:
-        run(problem_, frame, holders, instructions, torch.get_num_threads())
-
+    launch = part("flash_cpu").launch(native(problem), instruction_set(), torch.get_num_threads)
     return Repeat(launch, tensors)
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable
 from functools import cache, lru_cache
 from typing import Any
 
@@ -116,14 +115,10 @@ def pack_mask(mask: Tensor) -> Tensor | None:
 @lru_cache(maxsize=1024)
 def _prepare(
     problem: Problem, device: torch.device, switches: Switches
-) -> tuple[Plan, Any, Any, Callable[[Any, Any], None]]:
+) -> tuple[Plan, Any, Any, Any]:
     chosen = plan(problem, describe(device), switches)
-    run, target, problem_ = part("flash").repeat, _target(device, chosen), native(problem)
-    index = device.index
-
-    def launch(frame: Any, holders: Any) -> None:
-        run(target, torch._C._cuda_getCurrentRawStream(index), _scratch, problem_, frame, holders)
-
+    target, problem_ = _target(device, chosen), native(problem)
+    launch = part("flash").launch(target, torch._C._cuda_getCurrentRawStream, _scratch, problem_)
     return chosen, target, problem_, launch
 
 

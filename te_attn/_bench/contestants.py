@@ -58,7 +58,7 @@ def _paged(backend: str | None, case: Case) -> Entry:
     ends = row.seq_kv * torch.arange(row.batch + 1, dtype=torch.int32, device=case.device)
     inputs = Inputs(case.q, k, v, kv_rows=Rows(ends), page_table=page_table)
     options = Options(kv_format="paged", mask_type="padding", backend=backend)
-    return Entry(lambda *_: attend_stored(inputs, options).out)
+    return Entry(lambda *_: attend_stored(inputs, options)[0])
 
 
 def _forward_arguments(row: Workload, case: Case) -> dict[str, Any]:

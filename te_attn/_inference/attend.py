@@ -63,10 +63,10 @@ def attend_cached(
         max_seqlen_kv=None,
     )
     with torch.no_grad():
-        result = attend_stored(cached, options, record)
-    if not torch.is_grad_enabled():
-        return result
-    return result._replace(out=_NoGradient.apply(result.out, stored.q, stored.k, stored.v))
+        out, lse, max_logit = attend_stored(cached, options, record)
+    if torch.is_grad_enabled():
+        out = _NoGradient.apply(out, stored.q, stored.k, stored.v)
+    return out, lse, max_logit
 
 
 class _NoGradient(torch.autograd.Function):

@@ -44,7 +44,7 @@ __all__ = [
 def attend(inputs: Inputs, options: Options, record: Record | None = None) -> Result:
     """Differentiable attention. It draws the seed unless one is given."""
     out, lse, largest = attend_stored(*_as_stored(inputs, options), record)
-    return Result(layout.split_heads(out, inputs, options.q_format), lse, largest)
+    return layout.split_heads(out, inputs, options.q_format), lse, largest
 
 
 def forward(

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from te_attn._backends.base import Inputs
 from te_attn._ops import eager, forms, higher_order, layout
-from te_attn._ops.result import Result, result_of
+from te_attn._ops.result import Result, max_logit
 from te_attn._ops.supplies import draw_seed
 from te_attn._options import Options
 from te_attn._selection.record import Record
@@ -18,7 +18,7 @@ from te_attn._selection.record import Record
 def attend_stored(stored: Inputs, options: Options, record: Record | None = None) -> Result:
     """Attention over tensors as the caller holds them. The output has its heads merged."""
     if higher_order.is_transformed(stored):
-        return result_of(*higher_order.attend_transformed(stored, options, record), options)
+        return _result(*higher_order.attend_transformed(stored, options, record), options)
     if options.dropout and stored.seed is None:
         stored = stored._replace(seed=draw_seed(stored.q.device))
     tensors = layout.flatten(stored)
@@ -31,7 +31,11 @@ def attend_stored(stored: Inputs, options: Options, record: Record | None = None
     names_choice = needs_grad or options.dropout or key is not None
     op = torch.ops.te_attn.attention if names_choice else torch.ops.te_attn.inference
     out, lse, _, row_max, _ = op(*tensors, *options, needs_grad, needs_bias_grad, key)
-    return result_of(out, lse, row_max, options)
+    return _result(out, lse, row_max, options)
+
+
+def _result(out: Tensor, lse: Tensor, row_max: Tensor, options: Options) -> Result:
+    return out, lse, max_logit(row_max, out.dtype) if options.return_max_logit else None
 
 
 def needs_gradient(tensors: tuple[Any, ...]) -> bool:

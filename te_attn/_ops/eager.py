@@ -10,7 +10,7 @@ from torch import Tensor
 from te_attn._backends.flash import pack_mask
 from te_attn._ops import layout, library, repeat
 from te_attn._ops.forms import ORDINARY
-from te_attn._ops.result import Result, result_of
+from te_attn._ops.result import Result, max_logit
 from te_attn._options import Options
 from te_attn._selection.record import Record
 from te_attn._selection.selector import FORCED
@@ -36,7 +36,7 @@ def attend(
         (merged, lse, _, row_max), forward = repeat.forward(tensors, options, False, False)
     if record is not None:
         record.latest = forward.selection
-    return result_of(merged, lse, row_max, options), forward
+    return (merged, lse, None if row_max is None else max_logit(row_max, merged.dtype)), forward
 
 
 class _Attention(torch.autograd.Function):
@@ -56,10 +56,7 @@ class _Attention(torch.autograd.Function):
         else:
             results, forward = repeat.forward(tensors, options, True, ctx.needs_input_grad[4])
         call[:] = results, forward
-        selection = forward.selection
-        if selection.reason == FORCED:  # autograd's threads may not see use_backend
-            options = options._replace(backend=selection.backend)
-        ctx.call = options, selection
+        ctx.call = options, forward.selection
         ctx.save_for_backward(*tensors, *results[:3], None)
         if not options.return_lse:
             return results[0]
@@ -69,6 +66,8 @@ class _Attention(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None = None) -> Any:
         saved, (options, selection) = ctx.saved_tensors, ctx.call
+        if selection.reason == FORCED:  # autograd's threads may not see use_backend
+            options = options._replace(backend=selection.backend)
         if (
             dout is None
             or torch.is_grad_enabled()
@@ -80,9 +79,8 @@ class _Attention(torch.autograd.Function):
             results = (merged, lse, residual, library.as_choice(selection.backend))
             needed = ctx.needs_input_grad[1:]
             return None, *library.call_backward(tensors, options, needed, results, dout, dlse)
-        return None, *repeat.backward(
-            selection.backend, selection.problem, options, saved, dout, dlse
-        )
+        given = *saved, dout, None if dlse is None else dlse.contiguous()
+        return None, *repeat.backward(selection.backend, selection.problem, options, given)
 
 
 def _with_packed_mask(tensors: tuple[Any, ...]) -> tuple[Any, ...]:

@@ -12,6 +12,7 @@ import torch
 
 from te_attn import _extension
 from te_attn._backends import flash
+from te_attn._environment import reader
 from te_attn._selection import cache, settings
 
 MAX_REMEMBERED = 2048
@@ -20,19 +21,24 @@ ORDINARY = (torch.Tensor, torch.nn.Parameter)
 known: dict[Hashable, Any] = {}
 forget = known.clear
 
-# Takes a tuple of tensors, integers and None, and ORDINARY. See csrc/bindings/form.h.
-of_values: Callable[..., bytes | None] = _extension.part("form_of") or (lambda *_: None)
+
+def _tensor_reader(reads_flags: bool) -> Callable[[tuple[Any, ...]], bytes | None]:
+    """See csrc/bindings/form.h."""
+    make = _extension.part("form_reader")
+    current_device = getattr(torch._C, "_cuda_getDevice", None)
+    return make(ORDINARY, current_device, reads_flags) if make else lambda _: None
 
 
-def of_launch() -> Hashable:
-    """What a backend reads besides its arguments."""
-    return flash.read_variables(), torch.cuda.is_initialized() and torch._C._cuda_getDevice()
+of_arguments = _tensor_reader(reads_flags=True)
+of_plain_tensors = _tensor_reader(reads_flags=False)
+of_kernel_switches = reader(flash.VARIABLES)
+_read_variables = reader((*settings.VARIABLES, *flash.VARIABLES))
 
 
-def of_choice() -> Hashable:
-    """What the choice of a backend depends on besides the call's arguments."""
+def of_surroundings() -> Hashable:
+    """All that a backend is chosen and steered by, besides the call's arguments."""
     is_deterministic = torch.are_deterministic_algorithms_enabled()
-    return settings.current_override(), settings.read_variables(), is_deterministic, cache.revision
+    return settings.current_override(), _read_variables(), is_deterministic, cache.revision
 
 
 def remember(form: Hashable, work: object) -> None:

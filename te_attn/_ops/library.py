@@ -117,14 +117,9 @@ def _backward(*arguments: Any) -> tuple[Tensor, ...]:
         backend = backward_backend(backend, problem, merged.device)
     else:
         backend = choose(problem, merged.device, current_settings(options.backend)).backend
-    saved = (
-        *arguments[:_TENSOR_COUNT],
-        merged,
-        lse,
-        None if stored.bias is None else residual,
-        None,
-    )
-    whole = repeat.backward(backend, problem, options, saved, dout, dlse)
+    results = merged, lse, None if stored.bias is None else residual, None
+    given = *arguments[:_TENSOR_COUNT], *results, dout, None if dlse is None else dlse.contiguous()
+    whole = repeat.backward(backend, problem, options, given)
     return _or_empty(whole, lse)
 
 

@@ -35,8 +35,8 @@ def forward(
     tensors: tuple[Any, ...], options: Options, needs_grad: bool, needs_bias_grad: bool
 ) -> tuple[Results, Forward]:
     """`tensors` is the inputs as stored, flattened."""
-    values = forms.of_values(tensors, forms.ORDINARY)
-    form = values, options, needs_grad, needs_bias_grad, forms.of_choice(), forms.of_launch()
+    values = forms.of_plain_tensors(tensors)
+    form = values, options, needs_grad, needs_bias_grad, forms.of_surroundings()
     if done := forms.known.get(form):
         return done.again(tensors), done
 
@@ -44,48 +44,42 @@ def forward(
     merged, outputs = layout.allocate_outputs(inputs, options)
     results = (merged, *outputs[1:])
     selection, repeat = run_forward(inputs, options, outputs, needs_grad, needs_bias_grad)
-    if not values or not isinstance(repeat, Repeat):
-        return results, Forward(selection, None)
-    forms.remember(form, done := Forward(selection, _repeater(repeat, tensors, results)))
+    again = _repeater(repeat, tensors, results) if values else None
+    done = Forward(selection, again)
+    if again:
+        forms.remember(form, done)
     return results, done
 
 
 def backward(
-    backend: str,
-    problem: Problem,
-    options: Options,
-    saved: tuple[Any, ...],
-    dout: Tensor,
-    dlse: Tensor | None,
+    backend: str, problem: Problem, options: Options, given: tuple[Any, ...]
 ) -> Sequence[Any]:
-    """The first five tensors' gradients, or None. `saved` is all the tensors, then the results."""
-    given = (*saved, dout, None if dlse is None else dlse.contiguous())
-    values = forms.of_values(given, forms.ORDINARY)
-    form = values, options, backend, problem, forms.of_launch()
+    """The first five tensors' gradients, or None.
+
+    `given` is the flat inputs, the results, dout, and dlse, which is contiguous.
+    """
+    values = forms.of_plain_tensors(given)
+    form = values, options, backend, problem, forms.of_kernel_switches()
     if again := forms.known.get(form):
         return again(given)
 
-    stored, results, dlse = layout.unflatten(saved), saved[-4:], given[-1]
+    stored, (*results, dout, dlse) = layout.unflatten(given), given[-6:]
     inputs = layout.canonical(stored, options)
     out, split_dout = (layout.split_heads(x, inputs, options.q_format) for x in (results[0], dout))
     whole, gradients = layout.allocate_gradients(stored, options, problem.needs_bias_grad)
     outputs = Outputs(out, *results[1:])
     repeat = run_backward(backend, problem, inputs, options, outputs, split_dout, dlse, gradients)
-    if values and isinstance(repeat, Repeat):
-        forms.remember(form, _repeater(repeat, given, tuple(whole)))
+    if values and (again := _repeater(repeat, given, tuple(whole))):
+        forms.remember(form, again)
     return whole
 
 
-def _repeater(repeat: Repeat, given: tuple[Any, ...], results: tuple[Any, ...]) -> Again:
-    launch, frame = repeat.launch, _extension.part("Frame")((given, results), *repeat.tensors)
-    allocators = [*map(_allocator, results)]
-
-    def again(tensors: tuple[Any, ...]) -> tuple[Any, ...]:
-        new_results = tuple([allocate and allocate() for allocate in allocators])
-        launch(frame, (tensors, new_results))
-        return new_results
-
-    return again
+def _repeater(repeat: object, given: tuple[Any, ...], results: tuple[Any, ...]) -> Again | None:
+    if not isinstance(repeat, Repeat):
+        return None
+    views = _extension.part("Tensors")(*repeat.tensors)
+    allocators = tuple(map(_allocator, results))
+    return _extension.part("repeater")(repeat.launch, views, given, results, allocators)
 
 
 def _allocator(like: Tensor | None) -> Callable[[], Tensor] | None:

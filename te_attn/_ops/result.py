@@ -3,22 +3,13 @@
 from __future__ import annotations
 
 import math
-from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from te_attn._options import Options
-
-
-class Result(NamedTuple):
-    out: Tensor
-    lse: Tensor  # [batch, heads, seq], or [1, heads, tokens]; differentiable under `return_lse`
-    max_logit: Tensor | None  # [heads]
-
-
-def result_of(out: Tensor, lse: Tensor, row_max: Any, options: Options) -> Result:
-    return Result(out, lse, max_logit(row_max, out.dtype) if options.return_max_logit else None)
+# The output; its log-sum-exp, [batch, heads, seq] or [1, heads, tokens], which is differentiable
+# under `return_lse`; and the max logit, [heads], if it is asked for.
+Result = tuple[Tensor, Tensor, Tensor | None]
 
 
 def max_logit(row_max: Tensor, dtype: torch.dtype) -> Tensor:

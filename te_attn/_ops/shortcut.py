@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from te_attn._backends.base import Inputs
 from te_attn._ops import dispatch, eager, forms, higher_order, layout
@@ -35,7 +36,7 @@ def attend_given(
     read: Reader, options: Options, context: Hashable, given: Arguments, record: Record | None
 ) -> Result:
     """`attend_stored` on `read(options, context, given)`, which must depend on nothing else."""
-    form = None if torch.compiler.is_compiling() else _form(options, context, given)
+    form = None if is_dynamo_compiling() else _form(options, context, given)
     if form is None:
         return dispatch.attend_stored(*read(options, context, given), record)
     if shortcut := forms.known.get(form):
@@ -55,10 +56,10 @@ def _form(options: Options, context: Hashable, given: Arguments) -> Hashable | N
     """None for a call that may need more than `eager.attend`."""
     if options.dropout or dispatch.is_watched() or higher_order.may_be_transformed():
         return None
-    if not (values := forms.of_values(given, forms.ORDINARY)):
+    if not (values := forms.of_arguments(given)):
         return None
     modes = torch.is_grad_enabled(), torch._C._is_any_autocast_enabled() and _autocast()
-    return values, options, context, modes, forms.of_choice(), forms.of_launch()
+    return values, options, context, modes, forms.of_surroundings()
 
 
 def _autocast() -> Hashable:

@@ -22,7 +22,8 @@ _DEFAULTS = dict.fromkeys(SWITCHES.values(), 1) | {
     "TE_ATTN_CHECK": 0,
     "TE_ATTN_AUTOTUNE": 0,
 }
-read_variables = reader(_DEFAULTS)
+VARIABLES = tuple(_DEFAULTS)
+_read_variables = reader(VARIABLES)
 
 _override: ContextVar[str | None] = ContextVar("te_attn_backend", default=None)
 
@@ -42,7 +43,7 @@ class Settings(NamedTuple):
 
 def current_settings(backend: str | None = None) -> Settings:
     """The settings at this moment, for a call that names `backend`."""
-    return _parse(current_override() or backend, read_variables())
+    return _parse(current_override() or backend, _read_variables())
 
 
 def in_backward() -> bool:

@@ -1,6 +1,6 @@
 // te_attn._C.flash_cpu
-#include "bindings/frame.h"
 #include "bindings/parts.h"
+#include "bindings/repeater.h"
 #include "flash/cpu/call.h"
 
 namespace te_attn::bindings {
@@ -21,22 +21,25 @@ void backward(const Problem& problem, const Inputs& inputs, const Outputs& outpu
   flash_cpu::backward(call, dout, dlse, gradients);
 }
 
-void repeat(const Problem& problem, const Frame& frame, py::handle holders,
-            const std::string& instruction_set, int threads) {
-  const auto [inputs, outputs, dout, dlse, gradients] = frame.at(holders);
-  const py::gil_scoped_release release;
-  if (dout) {
-    backward(problem, inputs, outputs, dout, dlse, gradients, instruction_set, threads);
-  } else {
-    forward(problem, inputs, outputs, instruction_set, threads);
-  }
+Launch launch_for(const Problem& problem, const std::string& instruction_set,
+                  py::object count_threads) {
+  return {[=](const Tensors& tensors) {
+    const auto& [inputs, outputs, dout, dlse, gradients] = tensors;
+    const int threads = count_threads().cast<int>();
+    const py::gil_scoped_release release;
+    if (dout) {
+      backward(problem, inputs, outputs, dout, dlse, gradients, instruction_set, threads);
+    } else {
+      forward(problem, inputs, outputs, instruction_set, threads);
+    }
+  }};
 }
 
 void bind(py::module_& module) {
   py::list names;
   for (const std::string& name : flash_cpu::instruction_sets()) names.append(name);
   module.attr("instruction_sets") = py::tuple(names);
-  module.def("repeat", repeat);
+  module.def("launch", launch_for);
   module.def("forward", forward, py::call_guard<py::gil_scoped_release>());
   module.def("backward", backward, py::call_guard<py::gil_scoped_release>());
 }
