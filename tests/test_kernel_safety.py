@@ -121,13 +121,6 @@ def test_few_queries_over_many_keys(target, sizes):
     check([dense, ragged, ragged.but(softmax_type="learnable", dtype="fp16")], target)
 
 
-@pytest.mark.parametrize("axes", ["11qk", "1hqk", "b1qk"])
-@targets.on(targets.FLASH_FAMILIES)
-def test_bias_gradient_in_uneven_parts_and_whole(target, axes):
-    small = Case(130, 136, 37, 7, 7, bias_type="post_scale_bias", bias_axes=axes)
-    check([small, small.but(batch=3), small.but(seq_q=1400, seq_kv=1400, batch=2)], target)
-
-
 @pytest.mark.parametrize("dtype", ["bf16", "fp16"])
 @pytest.mark.parametrize("step", [-200.0, -12.0, 6.0, 12.0, 200.0])
 @targets.on([targets.FLASH_CPU, *targets.FLASH_FAMILIES])
@@ -163,6 +156,7 @@ def test_memcheck(target):
     cases += [
         thd.but(head_qk=40, head_v=40, bias_type="alibi", **FEATURES),
         padded.but(padding="holes", bias_type="post_scale_bias", bias_axes="1hqk"),
+        padded.but(bias_type="post_scale_bias", bias_axes="b11k", head_qk=128, head_v=128),
         Case(131, 203, 1, 2, 1, 59, 59, mask_type="arbitrary"),
         padded.but(seq_q=2, seq_kv=1031, lengths_q=(2, 1), lengths_kv=(1031, 5), train=False),
     ]

@@ -3,11 +3,13 @@
 #include "common/dropout.h"
 #include "flash/dispatch.h"
 #include "flash/schedule.h"
+#include "flash/sm90/tensor_maps.h"
 
 namespace te_attn::flash {
 namespace {
 
 constexpr int kMaxDecodeQueries = 16, kMaxDecodeRows = 64;
+constexpr int kMostCopiedBias = 1 << 29;  // elements
 // In powers of two. A probability then stays under 256, well within float16.
 constexpr float kMaxSlack = 8;
 
@@ -54,6 +56,30 @@ PackedMask packed_mask_for(const Call& call, const Inputs& inputs) {
   return packed;
 }
 
+// Dropout and tile skipping both need a row tile to be of one head.
+bool decodes(const Params& params) {
+  const int queries = params.problem.q.max_length;
+  return queries <= kMaxDecodeQueries && queries * params.group <= kMaxDecodeRows &&
+         !params.inputs.seed && !params.mask;
+}
+
+// Reading a bias element by element costs each pass about what copying it once does, and far more
+// if its rows are not contiguous.
+bool should_copy_bias(const Call& call, const Params& params) {
+  const Problem& problem = params.problem;
+  const Tensor& bias = params.inputs.bias;
+  if (call.target.family != Family::kSm90 || !bias || problem.bias_dtype != problem.dtype ||
+      bias.stride[3] == 0 || decodes(params) || sm90::can_map_bias(params)) {
+    return false;
+  }
+  double elements = round_up<int64_t>(bias.size[3], 8);
+  for (int axis = 0; axis < 3; ++axis) elements *= bias.stride[axis] ? bias.size[axis] : 1;
+  const double queries = problem.q.rows * (problem.q.packed ? 1.0 : problem.batch);
+  const double window = 1.0 + problem.window_left + problem.window_right;
+  const double scores = queries * problem.heads * smaller<double>(problem.kv.max_length, window);
+  return elements <= kMostCopiedBias && scores >= (bias.stride[3] == 1 ? 1.5 : 0.5) * elements;
+}
+
 Params prepare_params(const Call& call, const Problem& problem, const Inputs& inputs,
                       const Outputs& outputs) {
   Params params;
@@ -74,14 +100,10 @@ Params prepare_params(const Call& call, const Problem& problem, const Inputs& in
     params.kv_padding = map_padding(call, kv_padding, problem.batch, problem.kv.rows);
   }
   if (inputs.mask) params.mask = packed_mask_for(call, inputs);
+  if (should_copy_bias(call, params)) {
+    params.inputs.bias = copy_bias_to_aligned_rows(call, inputs.bias);
+  }
   return params;
-}
-
-// Dropout and tile skipping both need a row tile to be of one head.
-bool decodes(const Params& params) {
-  const int queries = params.problem.q.max_length;
-  return queries <= kMaxDecodeQueries && queries * params.group <= kMaxDecodeRows &&
-         !params.inputs.seed && !params.mask;
 }
 
 SplitScratch allocate_parts(const Call& call, const Problem& problem, int splits) {

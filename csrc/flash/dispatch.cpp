@@ -10,8 +10,9 @@ namespace te_attn::flash {
 namespace {
 
 Family family_for(const Call& call, const Params& params, Pass pass) {
-  const Inputs& inputs = params.inputs;
-  const bool has_sm90_kernel = pass != Pass::kDecode && pass != Pass::kDbias && !inputs.page_table;
+  const bool is_matrix = params.gradients.dbias.size[2] > 1;
+  if (pass == Pass::kDbias && !(is_matrix && sm90::can_map_bias(params))) return Family::kSm80;
+  const bool has_sm90_kernel = pass != Pass::kDecode && !params.inputs.page_table;
   return has_sm90_kernel && sm90::can_map(params) ? call.target.family : Family::kSm80;
 }
 

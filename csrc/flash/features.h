@@ -30,8 +30,11 @@ struct Variant {
 
 struct Plain : Variant<0, 0> {};
 struct Masked : Variant<0, kMasks> {};
-template <Feature kFeature>
-struct With : Variant<kFeature, kMasks> {};
+template <Feature... kFeatures>
+struct With : Variant<(kFeatures | ...), kMasks> {};
+// Being ready for masks costs a forward up to a tenth of its speed, and a backward little.
+template <Feature... kFeatures>
+struct Only : Variant<(kFeatures | ...), 0> {};
 struct General : Variant<0, ~0u> {};
 
 }  // namespace te_attn::flash

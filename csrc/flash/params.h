@@ -138,6 +138,11 @@ struct Params {
   QueryScratch queries;
   SplitScratch parts;
   Schedule schedule;
+
+  // Whether all queries share one row of the bias. Only kRepeatedBiasRows are then staged.
+  TE_HOST_DEVICE bool has_bias_by_key() const { return inputs.bias.stride[2] == 0; }
 };
+
+constexpr int kRepeatedBiasRows = 8;  // the period of the swizzle
 
 }  // namespace te_attn::flash

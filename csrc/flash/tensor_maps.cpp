@@ -51,10 +51,13 @@ CUtensorMap map_rows(const Tensor& tensor, uint32_t box_rows) {
                    {row, row, kOffsetElements * kElementBytes, kWrapStride - row}, box_rows);
 }
 
-CUtensorMap map_bias(const Tensor& bias, uint32_t box_rows) {
+CUtensorMap map_bias(const Params& params, uint32_t box_rows) {
+  const Tensor& bias = params.inputs.bias;
+  const bool repeats = params.has_bias_by_key();
   const auto size = [&](int axis) { return static_cast<uint64_t>(bias.size[axis]); };
-  return encode<4>(bias.data, {size(3), size(2), size(1), size(0)},
-                   {byte_stride(bias, 2), byte_stride(bias, 1), byte_stride(bias, 0)}, box_rows);
+  return encode<4>(bias.data, {size(3), repeats ? kLongAxis : size(2), size(1), size(0)},
+                   {byte_stride(bias, 2), byte_stride(bias, 1), byte_stride(bias, 0)},
+                   repeats ? kRepeatedBiasRows : box_rows);
 }
 
 bool fits_coordinates(const Tensor& tensor) {
@@ -78,7 +81,7 @@ bool can_map_bias(const Params& params) {
   const uint64_t address_bits = reinterpret_cast<uintptr_t>(bias.data) | byte_stride(bias, 0) |
                                 byte_stride(bias, 1) | byte_stride(bias, 2);
   return bias && params.problem.bias_dtype == params.problem.dtype && bias.stride[3] == 1 &&
-         bias.stride[2] != 0 && address_bits % 16 == 0;
+         address_bits % 16 == 0;
 }
 
 TensorMaps encode_tensor_maps(const Params& params, const Kernel& kernel) {
@@ -99,8 +102,7 @@ TensorMaps encode_tensor_maps(const Params& params, const Kernel& kernel) {
       maps.second_result = map_rows(results.second, kHeldBoxRows);
     }
   }
-  if (params.stages_bias)
-    maps.bias = map_bias(inputs.bias, transposed ? kernel.columns : kernel.rows);
+  if (params.stages_bias) maps.bias = map_bias(params, transposed ? kernel.columns : kernel.rows);
   return maps;
 }
 

@@ -14,6 +14,7 @@ _TILE, _TALL_TILE = 128, 192  # rows
 _MOST_DECODED = 16  # queries of a sequence
 _CACHE_BYTES = 12 << 20  # of the queries' side that one block may stream and still find in L2
 _SHORT_SEQUENCE, _SHORT_SCRATCH_BYTES = 32768, 2 << 30
+_PART_COST = 4  # of writing and summing one tile of a part of a bias gradient, in contributors
 SWITCH_CHOICES = {
     "TE_ATTN_FLASH_FAMILY": ("sm80", "sm90"),
     "TE_ATTN_FLASH_SHARED_KB": ("99", "163", "227"),
@@ -53,7 +54,7 @@ def plan(problem: Problem, device: Device, switches: Switches) -> Plan:
     one_pass = backward == "one_pass" if backward else _one_pass_pays(problem, uses_sm90)
     one_pass &= not problem.deterministic
     long_rows = _has_long_rows(problem, device)
-    parts = _key_parts(problem, device, one_pass), _bias_parts(problem, device)
+    parts = _key_parts(problem, device, one_pass), _bias_parts(problem, device, uses_sm90)
     return Plan(uses_sm90, shared_limit, long_rows, one_pass, *parts)
 
 
@@ -84,7 +85,8 @@ def _has_long_rows(problem: Problem, device: Device) -> bool:
     # Lengths that vary leave either size about as full.
     fit = problem.padding != "none" or tall_tiles * _TALL_TILE <= 1.15 * tiles * _TILE
     many = tall_tiles * problem.batch * problem.heads >= 2 * device.multiprocessors
-    return fit and many and min(_keys_per_query(problem), problem.seq_q) >= 400
+    fewest_keys = 550 if problem.dropout else 400
+    return fit and many and min(_keys_per_query(problem), problem.seq_q) >= fewest_keys
 
 
 def _one_pass_pays(problem: Problem, uses_sm90: bool) -> bool:
@@ -132,15 +134,25 @@ def _key_parts(problem: Problem, device: Device, one_pass: bool) -> int:
     return max(for_balance, _parts_for_cache(problem) if has_kernel else 1)
 
 
-def _bias_parts(problem: Problem, device: Device) -> tuple[int, int]:
+def _bias_parts(problem: Problem, device: Device, uses_sm90: bool) -> tuple[int, int]:
     """A small bias has too few tiles to fill a GPU, so blocks share its broadcast axes."""
     if not problem.bias_shape:
         return 1, 1
     batches, heads, queries, keys = problem.bias_shape
     if 1 in (queries, keys):
         return problem.batch, problem.heads
-    tiles = batches * heads * math.ceil(queries / 64) * math.ceil(keys / _TILE)
-    shares = max(3 * device.multiprocessors // max(tiles, 1), 1)
-    by_batch = min(shares, problem.batch) if batches == 1 else 1
-    by_head = min(shares // by_batch, problem.heads) if heads == 1 else 1
-    return batches * by_batch, heads * by_head
+    blocks_per_multiprocessor = 1 if uses_sm90 and problem.bias_dtype == problem.dtype else 2
+    row_tiles = math.ceil(queries * blocks_per_multiprocessor / _TILE)
+    tiles = max(row_tiles * math.ceil(keys / _TILE), 1)
+    at_once = blocks_per_multiprocessor * device.multiprocessors
+
+    def cost(parts: tuple[int, int]) -> int:
+        contributors = math.ceil(problem.batch / parts[0]) * math.ceil(problem.heads / parts[1])
+        return math.ceil(tiles * math.prod(parts) / at_once) * (contributors + _PART_COST)
+
+    most = max(3 * at_once // tiles, 1)
+    choices = [(n, heads) for n in range(batches, min(problem.batch, most // heads) + 1)]
+    choices += [
+        (problem.batch, n) for n in range(heads, min(problem.heads, most // problem.batch) + 1)
+    ]
+    return min([(batches, heads), *choices], key=cost)

@@ -1,11 +1,10 @@
-// The bias gradient, for both families. A block owns one tile of the gradient and recomputes the
-// scores of everything that is broadcast to it, so the sum needs no atomics and no expanded buffer.
+// The bias pass on mma.sync, for a bias of any shape, strides and dtype.
 #pragma once
 
 #include "flash/sm80/config.cuh"
 #include "flash/sm80/copy.cuh"
 #include "flash/sm80/mma.cuh"
-#include "flash/tile/score_gradient.cuh"
+#include "flash/tile/bias_gradient.cuh"
 
 namespace te_attn::flash::sm80 {
 
@@ -26,54 +25,6 @@ struct BiasGradientStorage {
   SharedStatistics<Config> statistics[2];
   Work works[kListed];  // the contributors at hand, each cut down to one column tile
 };
-
-// On each axis, the batches, heads, row tiles or column tiles that add to this block's tile.
-struct Contributors {
-  Range axis[4];
-  int own[4];  // the block's place in the gradient
-
-  TE_DEVICE int count() const {
-    int count = 1;
-    for (const Range& range : axis) count *= range.end - range.begin;
-    return count;
-  }
-};
-
-template <typename Config>
-TE_DEVICE Contributors contributors_of_block(const Params& params) {
-  const Problem& problem = params.problem;
-  const int full[4] = {problem.batch, problem.heads, problem.q.rows, problem.kv.rows};
-  const int step[4] = {1, 1, Config::kRows, Config::kColumns};
-  Contributors contributors;
-  unsigned index = blockIdx.x;
-  TE_UNROLL
-  for (int axis = 3; axis >= 0; --axis) {
-    const int size = params.gradients.dbias.size[axis], count = ceil_div(size, step[axis]);
-    const int own = index % count;
-    index /= count;
-    contributors.own[axis] = own;
-    // Batches and heads are shared evenly among the gradient's parts.
-    const auto bound = [&](int64_t part) { return static_cast<int>(part * full[axis] / count); };
-    contributors.axis[axis] =
-        axis < 2 ? Range{bound(own), bound(own + 1)}
-                 : Range{own, size == 1 ? ceil_div(full[axis], step[axis]) : own + 1};
-  }
-  return contributors;
-}
-
-template <typename Config>
-TE_DEVICE void describe_contributor(const Params& params, const Contributors& from, unsigned index,
-                                    Work& work) {
-  int at[4];
-  TE_UNROLL
-  for (int axis = 3; axis >= 0; --axis) {
-    const unsigned count = from.axis[axis].end - from.axis[axis].begin;
-    at[axis] = from.axis[axis].begin + index % count;
-    index /= count;
-  }
-  describe_work<Config>(params, {at[0], at[1], at[2]}, work);
-  work.visited = work.visited.within({at[3] * Config::kColumns, (at[3] + 1) * Config::kColumns});
-}
 
 template <typename Config>
 TE_DEVICE void copy_contributor(const Params& params, const Work& work, int stage) {
@@ -112,9 +63,6 @@ TE_DEVICE void add_contribution(Fragment<Config::kColumns>& sums,
   const LaneRows rows = lane_rows<Config>(params, work, row_in_tile, work.head);
   RowStatistics statistics;
   statistics.load(shared.statistics[stage], row_in_tile);
-  // The bias of a row that is not real may hold anything.
-  const bool real[2] = {work.rows.is_real<true>(rows.index[0]),
-                        work.rows.is_real<true>(rows.index[1])};
 
   TE_UNROLL
   for (int first = 0; first < Config::kColumns; first += kWidth) {
@@ -122,46 +70,12 @@ TE_DEVICE void add_contribution(Fragment<Config::kColumns>& sums,
     multiply_by_transpose<Config>(probs, tiles.q, tiles.k, first);
     multiply_by_transpose<Config>(grads, tiles.dout, tiles.v, first);
     const int column = work.visited.begin + first;
-    const bool needs_mask =
-        params.mask || column < work.reach[0].all.begin || column + kWidth > work.reach[0].all.end;
-    const ScoreTile tile{params, work, rows, column, needs_mask};
+    const ScoreTile tile{params, work, rows, column, hides_some(params, work, column, kWidth)};
     KeepBits<Config, kWidth> kept;
     kept.draw(tile);
     differentiate_scores<Config>(tile, statistics, HeldBias<Config::kColumns>{bias, first}, kept,
                                  probs[0], grads[0], [] {});
-    grads[0].for_each([&](float grad, int half, int offset) {
-      if (real[half]) sums.at(half, first + offset) += grad;
-    });
-  }
-}
-
-// A gradient that Python will sum further is float32, and any other has the bias's dtype.
-TE_DEVICE bool writes_floats(const Params& params) {
-  const int *size = params.gradients.dbias.size, *of_bias = params.inputs.bias.size;
-  return params.problem.bias_dtype == DType::kFloat32 || size[0] != of_bias[0] ||
-         size[1] != of_bias[1] || size[2] == 1 || size[3] == 1;
-}
-
-// Whether the gradient is a matrix whose rows can be written 16 bytes at a time.
-TE_DEVICE bool has_whole_chunks(const Params& params) {
-  const Tensor& dbias = params.gradients.dbias;
-  const int64_t counts = dbias.stride[0] | dbias.stride[1] | dbias.stride[2] | dbias.size[3];
-  return !writes_floats(params) && counts % 8 == 0 && dbias.stride[3] == 1 &&
-         reinterpret_cast<uintptr_t>(dbias.data) % 16 == 0;
-}
-
-template <typename Config>
-TE_DEVICE void store_in_chunks(const Fragment<Config::kColumns>& sums, const Params& params,
-                               const ScoreTile& tile) {
-  using Element = typename Config::Element;
-  const Tensor& dbias = params.gradients.dbias;
-  const float scale = params.constants.bias_scale * params.constants.keep_scale;
-  const auto result = to_result<Element>(sums, {scale, scale});
-  TE_UNROLL
-  for (int half = 0; half < 2; ++half) {
-    const int query = tile.rows.index[half];
-    store_row(result, half, dbias.at<Element>(tile.work.batch, tile.work.head, query, tile.column),
-              query < dbias.size[2] ? dbias.size[3] - tile.column : 0);
+    add_real_rows(sums, first, tile, grads[0]);
   }
 }
 
@@ -189,7 +103,7 @@ TE_DEVICE void store_by_element(Fragment<Config::kColumns>& sums, const Params& 
         total += shared[row + down][column + across];
       }
     }
-    total *= params.constants.bias_scale * params.constants.keep_scale;
+    total *= bias_gradient_scale(params);
     const int batch = from.own[0], head = from.own[1];
     if (writes_floats(params)) {
       *dbias.at<float>(batch, head, query, key) = total;
@@ -203,7 +117,7 @@ template <typename Config>
 __global__ void __launch_bounds__(Config::kThreads, Config::kBlocksPerSm)
     bias_gradient_kernel(const __grid_constant__ Params params) {
   wait_for_previous_kernel();
-  const Contributors from = contributors_of_block<Config>(params);
+  const Contributors from = contributors_of<Config>(params, blockIdx.x);
   auto& works = shared_storage<BiasGradientStorage<Config>>().works;
   constexpr int kListed = BiasGradientStorage<Config>::kListed;
 
@@ -241,7 +155,7 @@ __global__ void __launch_bounds__(Config::kThreads, Config::kBlocksPerSm)
   }
 
   if (has_whole_chunks(params)) {
-    store_in_chunks<Config>(sums, params, own);
+    store_in_chunks<Config>(sums, params, from.own, Config::strip_row(0) + lane_row());
   } else {
     store_by_element<Config>(sums, params, from);
   }

@@ -1,5 +1,6 @@
 // The backward tiles of the sm90 family.
 #include "flash/sm90/backward.cuh"
+#include "flash/sm90/bias_gradient.cuh"
 #include "flash/sm90/config.cuh"
 
 namespace te_attn::flash::sm90 {
@@ -22,15 +23,24 @@ void add_unbiased() {
   add_each<kPass, kColumns, Buffers, Plain, Masked, With<kSoftcap>, With<kAlibi>, With<kDropout>>();
 }
 
+template <typename Features>
+void add_bias_pass() {
+  using Shape = BiasConfig<BuiltHeads, Features>;
+  add_to_catalogue<Shape, BiasStorage<Shape>>(Family::kSm90, bias_gradient_kernel<Shape>);
+}
+
 template <int kHead>
 bool add_all() {
+  if constexpr (kHead <= 128) add_bias_pass<With<kBias>>();
+  if constexpr (kHead == 64) add_bias_pass<With<kBias, kDropout>>();
+  add_bias_pass<General>();
   if constexpr (kHead == 64) {
     add_each<Pass::kDqDkDv, 128, Stages<2, 2, 2>, Plain, Masked, With<kAlibi>, With<kDropout>>();
     add_unbiased<Pass::kDq, 128, Stages<3, 3, 3>>();
-    add_each<Pass::kDq, 128, Stages<2, 2, 2, 2>, With<kBias>, General>();
+    add_each<Pass::kDq, 128, Stages<2, 2, 2, 2>, With<kBias>, With<kBias, kDropout>, General>();
     add_each<Pass::kDkDv, 128, Stages<3, 3, 3>, Plain>(Suits::kLongRows);
     add_unbiased<Pass::kDkDv, 64, Stages<3, 4, 4>>();
-    add_each<Pass::kDkDv, 64, Stages<2, 4, 4, 4>, With<kBias>, General>();
+    add_each<Pass::kDkDv, 64, Stages<2, 4, 4, 4>, With<kBias>, With<kBias, kDropout>, General>();
   } else if constexpr (kHead == 128) {
     add_unbiased<Pass::kDqDkDv, 64, Stages<1, 2, 2>>();
     add_each<Pass::kDqDkDv, 64, Stages<1, 2, 2, 2>, With<kBias>, General>();

@@ -16,8 +16,8 @@ class Consumer {
   TE_DEVICE void add_to(const ScoreTile& tile, Fragment<Config::kColumns>& scores) const {
     if constexpr (Config::kCanStageBias) {
       if (stages_bias()) {
-        add_shared_bias<Config>(params_.constants, shared_.bias[tile_ % Config::kBiasStages],
-                                16 * warp_, scores);
+        add_shared_bias<Config>(params_, shared_.bias[tile_ % Config::kBiasStages], 16 * warp_,
+                                scores);
         return;
       }
     }

@@ -17,17 +17,25 @@ void add_each() {
   (add<Variants, 2, kColumns, Buffers>(), ...);
 }
 
+template <typename Buffers, typename... Variants>
+void add_tall() {
+  (add<Variants, 3, 128, Buffers>(Suits::kLongRows), ...);
+}
+
 template <int kHead>
 bool add_all() {
   if constexpr (kHead == 64) {
     // The softmax sets the pace at this size, and a third group keeps it going.
-    add<Plain, 3, 128, Stages<3, 4, 4>>(Suits::kLongRows);
-    add<Plain, 2, 128, Stages<3, 4, 4>>();
-    add<Masked, 3, 128, Stages<3, 4, 4>>(Suits::kLongRows);
+    add_tall<Stages<3, 4, 4>, Plain, Only<kSoftcap>, Only<kAlibi>, Only<kDropout>>();
+    add_tall<Stages<2, 2, 2, 2>, Only<kBias>>();
+    add_each<128, Stages<3, 4, 4>, Plain, Only<kDropout>>();
+    add_tall<Stages<3, 4, 4>, Masked>();
     add_each<128, Stages<3, 4, 4>, Masked, With<kSoftcap>, With<kAlibi>, With<kDropout>>();
-    add_each<128, Stages<2, 3, 3, 3>, With<kBias>, General>();
+    add_each<128, Stages<2, 3, 3, 3>, Only<kBias, kDropout>, With<kBias>, With<kBias, kDropout>,
+             General>();
   } else if constexpr (kHead == 128) {
-    add_each<128, Stages<3, 2, 2>, Plain, Masked, With<kSoftcap>, With<kAlibi>, With<kDropout>>();
+    add_each<128, Stages<3, 2, 2>, Plain, Only<kAlibi>, Only<kDropout>>();
+    add_each<128, Stages<3, 2, 2>, Masked, With<kSoftcap>, With<kAlibi>, With<kDropout>>();
     add_each<128, Stages<1, 2, 2, 2>, With<kBias>, General>();
   } else if constexpr (kHead == 192) {
     add_each<128, Stages<1, 2, 2>, Plain, Masked>();

@@ -192,12 +192,9 @@ class Producer {
     if (!params_.stages_bias) return;
     Barrier& landed = shared_.bias_ring.acquire(tile.number);
     if (!elect_one_lane()) return;
-    const int* size = params_.inputs.bias.size;
     const int row = tile.work.row;
-    landed.arrive_expecting(Shared::Bias::kBytes);
-    copy_bias(shared_.bias[tile.number % Config::kBiasStages], maps_.bias,
-              smaller(tile.work.batch, size[0] - 1), smaller(tile.head, size[1] - 1),
-              kTransposed ? tile.column : row, kTransposed ? row : tile.column, landed);
+    copy_bias(shared_.bias[tile.number % Config::kBiasStages], params_, maps_.bias, tile.work.batch,
+              tile.head, kTransposed ? tile.column : row, kTransposed ? row : tile.column, landed);
   }
 
   TE_DEVICE void add_dq(const Tile& tile) {

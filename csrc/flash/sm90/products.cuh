@@ -56,16 +56,17 @@ TE_DEVICE void await_products(Results&... results) {
   (pin(results), ...);
 }
 
-// result = left * right^T
+// result (+)= left * right^T
 template <typename Element, typename Left, typename Right>
 TE_DEVICE void multiply_by_transpose(Fragment<Right::kRows>& result, const Left& left,
-                                     const Right& right) {
+                                     const Right& right, bool adds = false) {
   const Descriptor<Left> left_at(left);
   const Descriptor<Right> right_at(right);
   begin_product();
   TE_UNROLL
   for (int summed = 0; summed < Left::kColumns; summed += 16) {
-    wgmma<Element, false>(result.value, left_at.at(0, summed), right_at.at(0, summed), summed > 0);
+    wgmma<Element, false>(result.value, left_at.at(0, summed), right_at.at(0, summed),
+                          adds || summed > 0);
   }
   end_product();
 }

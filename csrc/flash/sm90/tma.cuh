@@ -21,14 +21,15 @@ class MappedRows {
 
   // The caller has told the barrier to expect Tile::kBytes.
   template <typename Tile>
-  TE_DEVICE void copy_to(Tile& tile, const CUtensorMap& map, Barrier& landed) const {
+  TE_DEVICE void copy_to(Tile& tile, const CUtensorMap& map, Barrier& landed,
+                         int column = 0) const {
     TE_UNROLL
     for (int slab = 0; slab < Tile::kSlabs; ++slab) {
       asm volatile(
           "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
           " [%0], [%1, {%2, %3, %4, %5, %6}], [%7];" ::"r"(tile.address() +
                                                            slab * Tile::kSlabBytes),
-          "l"(&map), "r"(slab * kSlabColumns), "r"(row_), "r"(shift_), "r"(offset_),
+          "l"(&map), "r"(column + slab * kSlabColumns), "r"(row_), "r"(shift_), "r"(offset_),
           "r"(kMappedRows), "r"(landed.address())
           : "memory");
     }
@@ -70,9 +71,14 @@ TE_DEVICE void prefetch_maps(const Maps&... maps) {
   for (const CUtensorMap* map : {&maps...}) asm volatile("prefetch.tensormap [%0];" ::"l"(map));
 }
 
+// Also tells the barrier what to expect.
 template <typename Tile>
-TE_DEVICE void copy_bias(Tile& tile, const CUtensorMap& map, int batch, int head, int query,
-                         int key, Barrier& landed) {
+TE_DEVICE void copy_bias(Tile& tile, const Params& params, const CUtensorMap& map, int batch,
+                         int head, int query, int key, Barrier& landed) {
+  const int* size = params.inputs.bias.size;
+  batch = smaller(batch, size[0] - 1), head = smaller(head, size[1] - 1);
+  const int rows = params.has_bias_by_key() ? kRepeatedBiasRows : Tile::kRows;
+  landed.arrive_expecting(rows * Tile::kSlabs * kSlabRowBytes);
   TE_UNROLL
   for (int slab = 0; slab < Tile::kSlabs; ++slab) {
     asm volatile(

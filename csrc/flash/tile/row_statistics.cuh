@@ -42,6 +42,15 @@ class RowStatistics {
     }
   }
 
+  TE_DEVICE void load(const QueryScratch& scratch, int64_t index) {
+    TE_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      shifts_[half] = scratch.shift[index + 8 * half];
+      deltas_[half] = scratch.delta[index + 8 * half];
+      bases_[half] = scratch.base[index + 8 * half];
+    }
+  }
+
   // Works them out for rows `row` and `row` + 8, and writes them to the scratch, whose element
   // `origin` is the sequence's first. Also writes each row's share of the sink's gradient.
   template <typename Element, int kWidth>

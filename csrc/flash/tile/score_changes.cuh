@@ -2,6 +2,7 @@
 #pragma once
 
 #include "flash/tile/score_tile.cuh"
+#include "flash/tile/shared_tile.cuh"
 
 namespace te_attn::flash {
 
@@ -40,14 +41,16 @@ struct GlobalBias {
 
 // Adds a bias that has been copied to shared memory, as [queries, keys], for a warp's 16 rows.
 template <typename Config, typename BiasTile, int kColumns>
-TE_DEVICE void add_shared_bias(const ScoreConstants& constants, const BiasTile& bias, int row,
+TE_DEVICE void add_shared_bias(const Params& params, const BiasTile& bias, int row,
                                Fragment<kColumns>& scores) {
   constexpr bool kTransposed = Config::kTransposed;
+  const ScoreConstants& constants = params.constants;
+  const int row_step = params.has_bias_by_key() ? 0 : kSlabRowBytes;
   TE_UNROLL
   for (int column = 0; column < kColumns; column += 16) {
     uint32_t words[4];
     bias.template load_operand<kTransposed>(words, kTransposed ? column : row,
-                                            kTransposed ? row : column);
+                                            kTransposed ? row : column, row_step);
     TE_UNROLL
     for (int i = 0; i < 4; ++i) {
       const float2 pair = unpack_pair<typename Config::Element>(words[i]);

@@ -28,21 +28,24 @@ struct alignas(1024) SharedTile {
   }
 
   // The row that this lane addresses in a 16 x 16 block at multiples of 16. The block's four
-  // quarters run down and then across, or across and then down.
+  // quarters run down and then across, or across and then down. With a `row_step` of 0, every 8
+  // rows are the first 8.
   template <bool kDownFirst>
-  TE_DEVICE uint32_t block_address(unsigned row, unsigned column) const {
+  TE_DEVICE uint32_t block_address(unsigned row, unsigned column,
+                                   unsigned row_step = kSlabRowBytes) const {
     const unsigned lane = threadIdx.x % 32;
     const unsigned down = kDownFirst ? lane / 8 % 2 : lane / 16;
     const unsigned across = kDownFirst ? lane / 16 : lane / 8 % 2;
     const unsigned in_row = (across ^ lane % 8) * 16 ^ column % kSlabColumns * 2;
-    return address() + (lane % 8 + down * 8) * kSlabRowBytes + in_row + row * kSlabRowBytes +
+    return address() + lane % 8 * kSlabRowBytes + down * 8 * row_step + in_row + row * row_step +
            column / kSlabColumns * kSlabBytes;
   }
 
   // Loads a 16 x 16 block, or its transpose, as one step of an Operand.
   template <bool kTranspose>
-  TE_DEVICE void load_operand(uint32_t (&words)[4], int row, int column) const {
-    load_matrices<kTranspose>(words, block_address<!kTranspose>(row, column));
+  TE_DEVICE void load_operand(uint32_t (&words)[4], int row, int column,
+                              int row_step = kSlabRowBytes) const {
+    load_matrices<kTranspose>(words, block_address<!kTranspose>(row, column, row_step));
   }
 
   // Stores a warp's operand from `row` on.

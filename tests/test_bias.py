@@ -1,0 +1,79 @@
+"""Each way in which the GPU kernels read a bias tensor and sum its gradient."""
+
+from random import Random
+
+import pytest
+import torch
+
+from harness import Case, check, make_data, targets
+from harness.draw import HEAD_SIZES, SCALE, SEED, draw_case
+
+BIASED = Case(200, 264, 3, bias_type="post_scale_bias")
+
+
+def draw_learnt_bias(random, sizes):
+    """One with a 16-bit matrix whose gradient is wanted, among any other features."""
+    while True:
+        case = draw_case(random, HEAD_SIZES[sizes], ["bf16", "fp16"], featured=True)
+        is_matrix = case.has_bias_tensor and case.bias_axes.endswith("qk")
+        if is_matrix and case.train and case.bias_grad and not case.bias_fp32:
+            return case
+
+
+@pytest.mark.parametrize("sizes", ["d64", "d128", "d192", "d256", "dmixed"])
+@targets.on([targets.SM90])
+def test_drawn_learnt_bias(target, sizes):
+    random = Random(f"{SEED} {sizes}")
+    check([draw_learnt_bias(random, sizes) for _ in range(round(25 * SCALE))], target)
+
+
+@pytest.mark.parametrize("axes", ["11qk", "1hqk", "b1qk"])
+@targets.on(targets.FLASH_FAMILIES)
+def test_gradient_in_uneven_parts_and_whole(target, axes):
+    small = Case(130, 136, 37, 7, 7, bias_type="post_scale_bias", bias_axes=axes)
+    large = small.but(seq_q=1400, seq_kv=1400, batch=2)
+    cases = [small, small.but(batch=3), large, large.but(seq_kv=1403, mask_type="causal")]
+    check(cases, target)
+
+
+@pytest.mark.parametrize("axes", ["1hqk", "b11k"])
+@targets.on([targets.SM90])
+def test_long_rows_with_and_without_dropout(target, axes):
+    """Enough tiles for the forward's tallest, and many contributors to each of the gradient's."""
+    case = Case(570, 576, 20, 5, 5, bias_type="post_scale_bias", bias_axes=axes)
+    check([case, case.but(dropout=0.1), case.but(seq_kv=571, dtype="fp16")], target)
+
+
+@pytest.mark.parametrize("backward", ["one_pass", "two_pass"])
+@pytest.mark.parametrize("sizes", ["d64", "d128", "d192", "d256"])
+@targets.on([targets.SM90])
+def test_one_row_for_all_queries(target, sizes, backward):
+    head_qk, head_v = HEAD_SIZES[sizes][0]
+    case = BIASED.but(head_qk=head_qk, head_v=head_v, backward=backward, bias_axes="b11k")
+    check([case, case.but(bias_axes="1h1k", seq_kv=259, mask_type="causal")], target)
+
+
+def with_nan_around(bias):
+    wider = bias.new_full((*bias.shape[:3], bias.shape[3] + 16), torch.nan)
+    wider[..., 3:-13] = bias
+    return wider[..., 3:-13]
+
+
+LAYOUTS = {
+    "heads_last": lambda bias: bias.permute(0, 2, 3, 1).contiguous().permute(0, 3, 1, 2),
+    "transposed": lambda bias: bias.mT.contiguous().mT,
+    "misaligned": with_nan_around,
+    "expanded_rows": lambda bias: bias[:, :, :1].expand(bias.shape),
+    "expanded_misaligned": lambda bias: with_nan_around(bias[:1, :, :1]).expand(bias.shape),
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("axes", ["1hqk", "bhqk"])
+@targets.on([targets.FLASH_CPU, *targets.FLASH_FAMILIES])
+def test_bias_in_any_memory_layout(target, axes, layout):
+    target.require()
+    case = BIASED.but(bias_axes=axes)
+    data = make_data(case, target.device)
+    data.bias = LAYOUTS[layout](data.bias)
+    check(case, target, data)
