@@ -50,7 +50,8 @@ def run(row, names, device=CPU):
 
 
 SMALL_ROWS = [
-    shrink(row) for row in find_rows(["regular", "irregular", "decode", "step", "random-[01]*"])
+    shrink(row)
+    for row in find_rows(["regular", "irregular", "biases", "decode", "step", "random-[01]*"])
 ]
 
 

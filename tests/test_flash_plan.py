@@ -54,4 +54,6 @@ def test_bad_switches_are_named():
 def test_only_a_small_bias_is_summed_in_parts():
     biased = {"bias_type": "post_scale_bias", "batch": 64}
     assert planned(**biased).bias_parts == (1, 32)
-    assert planned(**biased, seq_q=64, seq_kv=128).bias_parts == (12, 32)
+    small = biased | {"seq_q": 64, "seq_kv": 128}
+    assert planned(**small).bias_parts == (4, 32)  # one block for each multiprocessor
+    assert planned(**small, float32_bias=True).bias_parts == (8, 32)  # mma.sync runs two on each

@@ -36,8 +36,11 @@ class Case:
         self.starts = [0, *itertools.accumulate(row.lengths)]
         self.cu_seqlens = torch.tensor(self.starts, dtype=torch.int32, device=device)
         self.trainable: dict[str, Tensor] = {}
-        if "bias" in row.features:
-            self.trainable["bias"] = self._normal(1, row.heads, row.seq_q, row.seq_kv)
+        self.bias: Tensor | None = None
+        if row.bias_shape:
+            bias = self._normal(*row.bias_shape)
+            self.bias = bias.float() if row.float32_bias else bias
+            self.trainable = {} if row.key_bias else {"bias": self.bias}
         if row.sink:
             self.trainable["sink"] = self._normal(row.heads)
         for tensor in self.trainable.values():

@@ -127,9 +127,10 @@ class Reference:
         scores = (q[:, rows] * case.scale) @ k.mT
         if row.softcap:
             scores = row.softcap * torch.tanh(scores / row.softcap)
-        if "bias" in self.shared:
+        if case.bias is not None:
+            bias = case.bias[sample.sequence] if row.key_bias else self.shared["bias"][:, rows]
             factor = case.scale if row.bias_type == "pre_scale_bias" else 1.0
-            scores = scores + factor * self.shared["bias"][:, rows, : len(keys)]
+            scores = scores + factor * bias[..., : len(keys)].float()
         if row.bias_type == "alibi":
             heads = sample.kv_head * self.group + torch.arange(self.group, device=case.device)
             scores = scores + case.alibi(heads[:, None, None], queries, keys)

@@ -71,7 +71,7 @@ def _forward_arguments(row: Workload, case: Case) -> dict[str, Any]:
         arguments["attention_mask"] = case.mask[None, None]
     if row.bias_type != "no_bias":
         arguments["core_attention_bias_type"] = row.bias_type
-        arguments["core_attention_bias"] = case.trainable.get("bias")
+        arguments["core_attention_bias"] = case.bias
     return arguments
 
 

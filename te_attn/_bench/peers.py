@@ -38,8 +38,11 @@ def sdpa(case: Case) -> Entry:
     """torch's own choice of kernel. Anything but a causal mask is a tensor made beforehand."""
     row = case.workload
     needs_mask = {"mask", "window", "bottom-right diagonal"}
-    _require(case, CUDNN_FEATURES | needs_mask | {"determinism"})
-    mask = None
+    takes_bias = row.mask_type == "no_mask" and row.bias_type == "post_scale_bias"
+    if row.float32_bias and row.dtype != "float32":
+        raise UnsupportedError("does not offer a float32 bias")
+    _require(case, CUDNN_FEATURES | needs_mask | {"determinism", *["bias"] * takes_bias})
+    mask = case.bias
     if row.features & needs_mask:
         mask = torch.where(_visible(case), 0.0, -math.inf).to(case.dtype)[None, None]
     attend = partial(
@@ -49,7 +52,7 @@ def sdpa(case: Case) -> Entry:
         is_causal=row.causal and mask is None,
         enable_gqa=row.heads != row.kv_heads,
     )
-    return Entry(attend, _HEADS_FIRST)
+    return Entry(attend, _HEADS_FIRST, case.trainable)
 
 
 def cudnn(case: Case) -> Entry:
@@ -153,14 +156,15 @@ def _flex_mask(case: Case) -> Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 
 
 def _flex_score(case: Case) -> Callable[..., Tensor]:
-    row, bias = case.workload, case.trainable.get("bias")
+    row, bias = case.workload, case.bias
     factor = case.scale if row.bias_type == "pre_scale_bias" else 1.0
 
     def change(score: Tensor, batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
         if row.softcap:
             score = row.softcap * torch.tanh(score / row.softcap)
         if bias is not None:
-            score = score + factor * bias[batch * 0, head, query, key]
+            at = (batch, head * 0, query * 0) if row.key_bias else (batch * 0, head, query)
+            score = score + factor * bias[(*at, key)]
         if row.bias_type == "alibi":
             score = score + case.alibi(head, query, key)
         return score

@@ -64,7 +64,9 @@ def _features(batch: int, seq: int) -> Iterator[dict[str, Any]]:
     yield {"seq_q": seq - 56, "seq_kv": seq - 56}
     yield {"seq_kv": 4 * seq, "mask_type": "causal_bottom_right"}
     yield {"mask_type": "arbitrary"}
-    yield {"mask_type": "no_mask", "bias_type": "post_scale_bias"}
+    for by_key, is_float32 in itertools.product((False, True), repeat=2):
+        kind = {"key_bias": by_key, "float32_bias": is_float32}
+        yield {"mask_type": "no_mask", "bias_type": "post_scale_bias", **kind}
     yield {"bias_type": "alibi"}
     yield {"softcap": 50.0}
     yield {"sink": True}

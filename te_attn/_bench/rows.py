@@ -77,6 +77,17 @@ def _irregular() -> Iterator[Workload]:
     yield row("block-mask", 1, 16384, (16, 16), 128, mask_type="arbitrary")
 
 
+def _biases() -> Iterator[Workload]:
+    """The t5-bias row, changed in one way at a time."""
+    row = partial(_row, "biases", batch=8, seq=2048, heads=(16, 16), head=64)
+    row = partial(row, mask_type="no_mask", bias_type="post_scale_bias")
+    yield row("bias-d128", head=128)
+    yield row("bias-dropout", dropout=0.1)
+    yield row("bias-odd-length", seq=2047)
+    yield row("bias-by-key", key_bias=True)
+    yield row("bias-float32", float32_bias=True)
+
+
 def _decode() -> Iterator[Workload]:
     for batch, keys in ((32, 8192), (1, 65536)):
         step = {"seq_q": 1, "mask_type": "no_mask", "modes": ("forward",)}
@@ -104,12 +115,15 @@ def _random() -> Iterator[Workload]:
     """Problems that the ranking was not made from, to see how well the selector chooses."""
     rng = random.Random(1225)
     biases = ("no_bias", "post_scale_bias", "no_bias", "alibi", "no_bias", "pre_scale_bias")
+    bias_kinds = itertools.cycle([(), ("key",), ("float32",), ("odd",), ("float32", "key", "odd")])
     for index, mask, bias in zip(range(42), itertools.cycle(MASK_TYPES), itertools.cycle(biases)):
         longest = 4096 if bias.endswith("scale_bias") else 32768  # the bias is quadratic
         seq = 8 * round(math.exp(rng.uniform(math.log(64), math.log(longest))) / 8)
         batch = max(1, rng.choice((2048, 8192, 32768)) // seq)
         heads = rng.choice(((8, 8), (16, 16), (16, 4), (12, 12), (32, 8)))
         head = rng.choice((32, 64, 80, 96, 128, 128, 256))
+        kind = next(bias_kinds) if bias.endswith("scale_bias") else ()
+        seq -= 3 * ("odd" in kind)
         padded = "padding" in mask
         packable = padded and not bias.endswith("scale_bias")
         seq_q = max(8, seq // 32 * 8) if mask == "causal_bottom_right" else seq
@@ -128,6 +142,8 @@ def _random() -> Iterator[Workload]:
             mask_type=mask,
             window=seq // 8 if "causal" in mask and rng.random() < 0.25 else -1,
             bias_type=bias,
+            key_bias="key" in kind,
+            float32_bias="float32" in kind,
             modes=(rng.choice(("forward", "train")),),
         )
 
@@ -140,6 +156,7 @@ GROUPS: dict[str, tuple[Callable[[], Iterator[Workload]], tuple[str, ...]]] = {
     "short": (_short, _KERNELS),
     "regular": (_regular, _KERNELS),
     "irregular": (_irregular, _KERNELS),
+    "biases": (_biases, ("flash", "fused", "sdpa")),
     "decode": (_decode, _KERNELS),
     "step": (_step, ("auto", "sdpa", "plain")),
     "host": (_host, ("auto", "sdpa")),

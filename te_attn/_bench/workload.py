@@ -32,6 +32,8 @@ class Workload:
     mask_type: str = "causal"
     window: int = -1  # keys before the diagonal that a causal query sees; -1 is all
     bias_type: str = "no_bias"  # a tensor is [1, heads, seq_q, seq_kv], and trainable
+    key_bias: bool = False  # it is [batch, 1, 1, seq_kv] instead, and fixed
+    float32_bias: bool = False
     dropout: float = 0.0
     softcap: float = 0.0
     sink: bool = False
@@ -72,6 +74,13 @@ class Workload:
         top_left = self.mask_type in ("causal", "padding_causal") or not self.causal
         return 0 if top_left else self.seq_kv - self.seq_q
 
+    @property
+    def bias_shape(self) -> tuple[int, ...]:
+        if "bias" not in self.features:
+            return ()
+        leading = (self.batch, 1, 1) if self.key_bias else (1, self.heads, self.seq_q)
+        return *leading, self.seq_kv
+
     def problem(self, train: bool) -> Problem:
         """The call as the selector will see it."""
         has_bias = "bias" in self.features
@@ -99,11 +108,11 @@ class Workload:
             scale=1 / math.sqrt(self.head_qk),
             softcap=self.softcap,
             bias_type=self.bias_type,
-            bias_shape=(1, self.heads, self.seq_q, self.seq_kv) if has_bias else (),
-            bias_dtype=self.dtype if has_bias else "",
+            bias_shape=self.bias_shape,
+            bias_dtype=("float32" if self.float32_bias else self.dtype) if has_bias else "",
             has_sink=self.sink,
             dropout=self.dropout,
             needs_grad=train or self.dropout > 0,
-            needs_bias_grad=train and has_bias,
+            needs_bias_grad=train and has_bias and not self.key_bias,
             deterministic=self.deterministic,
         )

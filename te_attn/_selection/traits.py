@@ -35,7 +35,7 @@ class Traits(NamedTuple):
             "fewer-queries": 2 * problem.seq_q <= problem.seq_kv,
             "narrow-values": problem.head_v <= 128 < problem.head_qk <= 192,
             "mask": problem.mask_type == "arbitrary",
-            "bias": problem.has_bias_tensor,
+            _bias_kind(problem): problem.has_bias_tensor,
             "alibi": problem.bias_type == "alibi",
             "softcap": problem.softcap > 0,
             "sink": problem.has_sink,
@@ -48,6 +48,13 @@ class Traits(NamedTuple):
             rows=(problem.tokens_q or problem.batch * problem.seq_q) * problem.heads,
             features=tuple(name for name, is_present in present.items() if is_present),
         )
+
+
+def _bias_kind(problem: Problem) -> str:
+    """Flash is slower on float32, and fused is faster on one row for all queries."""
+    is_wide = problem.bias_dtype != problem.dtype
+    by_key = problem.bias_shape[2:3] == (1,) and problem.seq_q > 1
+    return "float32-" * is_wide + "key-" * by_key + "bias"
 
 
 def count_scores(problem: Problem) -> int:
