@@ -2,14 +2,17 @@
 
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
 import te_attn
 from harness import Case, check, packed, targets
 from te_attn._ops import forms, repeat
+from te_attn._selection import current_settings
 
 every_flash = targets.on([targets.FLASH_CPU, *targets.FLASH_FAMILIES])
 LENGTHS = {"lengths_q": (24, 9), "lengths_kv": (24, 9)}
@@ -18,6 +21,7 @@ UNPADDED = [
     Case(40, 40, packing="3hd", declared=True, max_logit=True, bias_type="alibi", slope_axes="bh"),
     Case(40, 40, packing="h2d", declared=True, format="sbhd", bias_type="post_scale_bias"),
     Case(40, 40, packing="h3d", mask_type="arbitrary", bias_type="pre_scale_bias", bias_grad=False),
+    Case(40, 43, dropout=0.3, bias_type="post_scale_bias", bias_axes="b11k", bias_grad=False),
     Case(1, 600, kv_heads=1, memory="transposed", softmax_type="learnable", train=False),
 ]
 PADDED = [
@@ -29,11 +33,16 @@ PADDED = [
 
 @pytest.fixture
 def slow_passes(monkeypatch):
-    """Lists the passes that take the whole path."""
+    """Lists the passes that take the whole path, but for the harness's own, on unfused."""
     passes = []
+
+    def listed(run, *arguments):
+        if current_settings().forced != "unfused":
+            passes.append(run)
+        return run(*arguments)
+
     for name in ("run_forward", "run_backward"):
-        run = getattr(repeat, name)
-        monkeypatch.setattr(repeat, name, lambda *args, run=run: passes.append(run) or run(*args))
+        monkeypatch.setattr(repeat, name, partial(listed, getattr(repeat, name)))
     forms.forget()
     return passes
 
@@ -62,7 +71,6 @@ def test_calls_that_need_more_than_a_launch_are_right_again(target):
         plain.but(head_qk=20, head_v=20),
         plain.but(kv_heads=1, softmax_type="learnable"),
         plain.but(bias_type="post_scale_bias", bias_axes="b11k"),
-        plain.but(dropout=0.3),
     ]
     check([case.but(seed=seed) for case in cases for seed in (0, 1)], target)
 
@@ -90,6 +98,23 @@ def test_saved_tensors_may_come_back_with_other_strides(target):
             lambda x: x.detach(), lambda x: x.contiguous()
         ):
             assert torch.equal(gradient(), expected)
+
+
+@pytest.mark.parametrize("first", ["flash", "unfused"])
+def test_rerun_with_dropout_keeps_its_first_backend_though_its_form_is_known(monkeypatch, first):
+    targets.FLASH_CPU.require()
+    module = te_attn.DotProductAttention(4, 8, attention_dropout=0.3)
+    qkv = torch.randn(3, 5, 2, 4, 8, requires_grad=True)
+    for switch in "10":
+        monkeypatch.setenv("NVTE_FLASH_ATTN", switch)
+        module(*qkv)
+    monkeypatch.setenv("NVTE_FLASH_ATTN", str(int(first == "flash")))
+    with set_checkpoint_early_stop(False):
+        out = checkpoint(module, *qkv, use_reentrant=False)
+    monkeypatch.setenv("NVTE_FLASH_ATTN", str(int(first != "flash")))
+    module._record.latest = None
+    out.sum().backward()
+    assert module.last_selection.backend == first
 
 
 def test_known_form_still_follows_the_environment(monkeypatch):

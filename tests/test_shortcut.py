@@ -15,7 +15,6 @@ from te_attn import _functional, _layer, backends
 from te_attn._ops import forms
 
 every_flash = targets.on([targets.FLASH_CPU, targets.SM90])
-on_gpus = targets.on(targets.FLASH_FAMILIES)
 
 
 def tensors(target, dtype=torch.bfloat16, seed=0, shape=(16, 2, 4, 64)):
@@ -27,18 +26,23 @@ def tensors(target, dtype=torch.bfloat16, seed=0, shape=(16, 2, 4, 64)):
 def outcome(call):
     try:
         results = call()
-    except (TypeError, ValueError, RuntimeError) as error:
+    except (TypeError, ValueError) as error:
         return [type(error), str(error)]
     results = results if isinstance(results, tuple) else (results,)
     return [(type(x), x.dtype, x.requires_grad, x.detach().cpu().tolist()) for x in results]
 
 
-def assert_unaffected_by(earlier, later):
-    forms.forget()
-    alone = outcome(later)
-    forms.forget()
-    assert outcome(earlier) == outcome(earlier) != alone
-    assert outcome(later) == alone
+def assert_independent(one, other):
+    """Each has an outcome of its own, and the same after the other as alone."""
+    alone = {}
+    for call in (one, other):
+        forms.forget()
+        alone[call] = outcome(call)
+    assert alone[one] != alone[other]
+    for earlier, later in ((one, other), (other, one)):
+        forms.forget()
+        assert outcome(earlier) == outcome(earlier) == alone[earlier]
+        assert outcome(later) == alone[later]
 
 
 @pytest.fixture
@@ -67,8 +71,9 @@ def test_second_call_is_not_checked_and_has_its_own_results(target, checks):
         return out, max_logit, *torch.autograd.grad(out.square().sum(), leaves)
 
     with target.active():
-        assert_unaffected_by(lambda: step(0), lambda: step(1))
-    assert len(checks) == 2 and module.last_selection.backend == "flash"
+        assert_independent(lambda: step(0), lambda: step(1))
+    assert len(checks) == 4  # one each time that the cache was empty
+    assert module.last_selection.backend == "flash"
 
 
 def under(context):
@@ -89,13 +94,15 @@ class OpCount(TorchDispatchMode):
 
 def counted(attend, q, k, v):
     with OpCount() as count:
-        return attend(q, k, v), torch.tensor(count.ours)
+        out = attend(q, k, v)
+    assert count.ours == 1
+    return -out
 
 
 def with_tangent(attend, q, k, v):
     with forward_ad.dual_level(), te_attn.use_backend(None):
         dual = forward_ad.make_dual(q, torch.ones_like(q))
-        return forward_ad.unpack_dual(attend(dual, k, v)).tangent
+        return forward_ad.unpack_dual(attend(dual, k, v)).tangent.clone()
 
 
 def lazy_zeros(like):
@@ -143,7 +150,7 @@ def test_call_of_another_form_is_not_mistaken_for_a_known_one(target, change):
     qkv = tensors(target)
     with target.active():
         for attend in (te_attn.attention, te_attn.DotProductAttention(4, 64)):
-            assert_unaffected_by(
+            assert_independent(
                 lambda attend=attend: attend(*qkv),
                 lambda attend=attend: CHANGES[change](attend, *qkv),
             )
@@ -158,14 +165,14 @@ def test_autocast_to_another_dtype_casts(target):
             return te_attn.attention(*qkv)
 
     with target.active():
-        assert_unaffected_by(lambda: call(torch.bfloat16), lambda: call(torch.float16))
+        assert_independent(lambda: call(torch.bfloat16), lambda: call(torch.float16))
 
 
 @every_flash
 def test_tensors_given_as_one_may_part(target):
     q, k, v = tensors(target)
     with target.active():
-        assert_unaffected_by(lambda: te_attn.attention(k, k, k), lambda: te_attn.attention(q, k, v))
+        assert_independent(lambda: te_attn.attention(k, k, k), lambda: te_attn.attention(q, k, v))
 
 
 @every_flash
@@ -177,10 +184,10 @@ def test_number_is_read_anew_even_from_a_tensor(target, as_given):
         return te_attn.attention(q, kv_layer=kv, qkv_interleave_dim=as_given(axis))
 
     with target.active():
-        assert_unaffected_by(lambda: call(-3), lambda: call(-2))
+        assert_independent(lambda: call(-3), lambda: call(-2))
 
 
-@on_gpus
+@targets.on(targets.FLASH_FAMILIES)
 @pytest.mark.parametrize("as_given", [int, torch.tensor])
 def test_packed_call_follows_its_lengths(target, as_given):
     qkv = tensors(target, shape=(300, 4, 64))
@@ -199,8 +206,8 @@ def test_packed_call_follows_its_lengths(target, as_given):
         )
 
     with target.active():
-        assert_unaffected_by(lambda: call(100, 200, 300), lambda: call(10, 20, 300))
-        assert_unaffected_by(lambda: call(280, 290, 300), lambda: call(10, 20, 300))
+        assert_independent(lambda: call(100, 200, 300), lambda: call(10, 20, 300))
+        assert_independent(lambda: call(280, 290, 300), lambda: call(10, 20, 300))
 
 
 @pytest.mark.parametrize(
@@ -220,7 +227,7 @@ def test_module_follows_its_attributes(attribute, value):
     qkv = tensors(targets.FLASH_CPU)
     usual, changed = te_attn.DotProductAttention(4, 64), te_attn.DotProductAttention(4, 64)
     setattr(changed, attribute, value)
-    assert_unaffected_by(lambda: usual(*qkv), lambda: changed(*qkv))
+    assert_independent(lambda: usual(*qkv), lambda: changed(*qkv))
 
 
 def test_known_call_still_warns(checks):
@@ -254,7 +261,7 @@ def test_known_call_goes_to_a_backend_registered_since():
             stack.callback(backends.unregister, "ones")
             return te_attn.attention(*qkv)
 
-    assert_unaffected_by(lambda: te_attn.attention(*qkv), call_with_ones)
+    assert_independent(lambda: te_attn.attention(*qkv), call_with_ones)
 
 
 def test_known_call_follows_the_demand_for_determinism():

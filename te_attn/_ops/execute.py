@@ -34,7 +34,7 @@ def run_forward(
     problem = describe_problem(inputs, options, needs_grad, needs_bias_grad, settings)
     if settings.check_values:
         check_values(problem, inputs)
-    if options.dropout and in_backward():
+    if is_rerun := options.dropout and in_backward():
         settings = settings._replace(forced=replay.recall(inputs, options) or settings.forced)
     inputs = with_slopes(inputs, options)
     selection = choose(problem, device, settings)
@@ -50,7 +50,7 @@ def run_forward(
         replay.remember(inputs, options, selection.backend)
     awaits_tuning = settings.autotune and not settings.forced and is_open(selection)
     is_shard = inputs.q_rows.offsets is not None  # its problem depends on more than its form
-    does_more = options.dropout or settings.check_values or awaits_tuning or is_shard
+    does_more = is_rerun or settings.check_values or awaits_tuning or is_shard
     return selection, None if does_more else repeat
 
 

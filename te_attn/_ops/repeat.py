@@ -14,11 +14,12 @@ from torch import Tensor
 
 from te_attn import _extension
 from te_attn._backends.base import Outputs, Repeat
-from te_attn._ops import forms, layout
+from te_attn._ops import forms, layout, replay
 from te_attn._ops.execute import run_backward, run_forward
 from te_attn._options import Options
 from te_attn._problem import Problem
 from te_attn._selection import Selection
+from te_attn._selection.settings import in_backward
 
 Results = tuple[Tensor, Tensor, Any, Any]  # as Outputs, but with the heads of `out` merged
 Again = Callable[[tuple[Any, ...]], Any]  # a pass's results, from other tensors of its form
@@ -37,7 +38,10 @@ def forward(
     """`tensors` is the inputs as stored, flattened."""
     values = forms.of_plain_tensors(tensors)
     form = values, options, needs_grad, needs_bias_grad, forms.of_surroundings()
-    if done := forms.known.get(form):
+    if (done := forms.known.get(form)) and not (options.dropout and in_backward()):
+        if options.dropout:
+            inputs = layout.canonical(layout.unflatten(tensors), options)
+            replay.remember(inputs, options, done.selection.backend)
         return done.again(tensors), done
 
     inputs = layout.canonical(layout.unflatten(tensors), options)
