@@ -12,11 +12,11 @@ BIASED = Case(200, 264, 3, bias_type="post_scale_bias")
 
 
 def draw_learnt_bias(random, sizes):
-    """One with a 16-bit matrix whose gradient is wanted, among any other features."""
+    """One with a matrix whose gradient is wanted, among any other features."""
     while True:
         case = draw_case(random, HEAD_SIZES[sizes], ["bf16", "fp16"], featured=True)
         is_matrix = case.has_bias_tensor and case.bias_axes.endswith("qk")
-        if is_matrix and case.train and case.bias_grad and not case.bias_fp32:
+        if is_matrix and case.train and case.bias_grad:
             return case
 
 
@@ -33,6 +33,7 @@ def test_gradient_in_uneven_parts_and_whole(target, axes):
     small = Case(130, 136, 37, 7, 7, bias_type="post_scale_bias", bias_axes=axes)
     large = small.but(seq_q=1400, seq_kv=1400, batch=2)
     cases = [small, small.but(batch=3), large, large.but(seq_kv=1403, mask_type="causal")]
+    cases += [small.but(bias_fp32=True), large.but(bias_fp32=True)]
     check(cases, target)
 
 
@@ -50,7 +51,8 @@ def test_long_rows_with_and_without_dropout(target, axes):
 def test_one_row_for_all_queries(target, sizes, backward):
     head_qk, head_v = HEAD_SIZES[sizes][0]
     case = BIASED.but(head_qk=head_qk, head_v=head_v, backward=backward, bias_axes="b11k")
-    check([case, case.but(bias_axes="1h1k", seq_kv=259, mask_type="causal")], target)
+    cases = [case, case.but(bias_axes="1h1k", seq_kv=259, mask_type="causal")]
+    check([*cases, *(case.but(bias_fp32=True) for case in cases)], target)
 
 
 def with_nan_around(bias):
@@ -69,11 +71,11 @@ LAYOUTS = {
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("axes", ["1hqk", "bhqk"])
+@pytest.mark.parametrize(("axes", "is_float32"), [("1hqk", False), ("1hqk", True), ("bhqk", False)])
 @targets.on([targets.FLASH_CPU, *targets.FLASH_FAMILIES])
-def test_bias_in_any_memory_layout(target, axes, layout):
+def test_bias_in_any_memory_layout(target, axes, is_float32, layout):
     target.require()
-    case = BIASED.but(bias_axes=axes)
+    case = BIASED.but(bias_axes=axes, bias_fp32=is_float32)
     data = make_data(case, target.device)
     data.bias = LAYOUTS[layout](data.bias)
     check(case, target, data)

@@ -56,4 +56,4 @@ def test_only_a_small_bias_is_summed_in_parts():
     assert planned(**biased).bias_parts == (1, 32)
     small = biased | {"seq_q": 64, "seq_kv": 128}
     assert planned(**small).bias_parts == (4, 32)  # one block for each multiprocessor
-    assert planned(**small, float32_bias=True).bias_parts == (8, 32)  # mma.sync runs two on each
+    assert planned(["sm80"], **small).bias_parts == (8, 32)  # mma.sync runs two on each

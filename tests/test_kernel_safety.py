@@ -157,6 +157,7 @@ def test_memcheck(target):
         thd.but(head_qk=40, head_v=40, bias_type="alibi", **FEATURES),
         padded.but(padding="holes", bias_type="post_scale_bias", bias_axes="1hqk"),
         padded.but(bias_type="post_scale_bias", bias_axes="b11k", head_qk=128, head_v=128),
+        padded.but(bias_type="post_scale_bias", bias_axes="11qk", bias_fp32=True),
         Case(131, 203, 1, 2, 1, 59, 59, mask_type="arbitrary"),
         padded.but(seq_q=2, seq_kv=1031, lengths_q=(2, 1), lengths_kv=(1031, 5), train=False),
     ]

@@ -9,7 +9,7 @@ namespace te_attn::flash {
 namespace {
 
 constexpr int kMaxDecodeQueries = 16, kMaxDecodeRows = 64;
-constexpr int kMostCopiedBias = 1 << 29;  // elements
+constexpr int kMostCopiedBiasBytes = 1 << 30;
 // In powers of two. A probability then stays under 256, well within float16.
 constexpr float kMaxSlack = 8;
 
@@ -68,8 +68,8 @@ bool decodes(const Params& params) {
 bool should_copy_bias(const Call& call, const Params& params) {
   const Problem& problem = params.problem;
   const Tensor& bias = params.inputs.bias;
-  if (call.target.family != Family::kSm90 || !bias || problem.bias_dtype != problem.dtype ||
-      bias.stride[3] == 0 || decodes(params) || sm90::can_map_bias(params)) {
+  if (call.target.family != Family::kSm90 || !bias || bias.stride[3] == 0 || decodes(params) ||
+      sm90::can_map_bias(params)) {
     return false;
   }
   double elements = round_up<int64_t>(bias.size[3], 8);
@@ -77,7 +77,8 @@ bool should_copy_bias(const Call& call, const Params& params) {
   const double queries = problem.q.rows * (problem.q.packed ? 1.0 : problem.batch);
   const double window = 1.0 + problem.window_left + problem.window_right;
   const double scores = queries * problem.heads * smaller<double>(problem.kv.max_length, window);
-  return elements <= kMostCopiedBias && scores >= (bias.stride[3] == 1 ? 1.5 : 0.5) * elements;
+  const double bytes = 2 * params.buffers_per_bias_tile() * elements;
+  return bytes <= kMostCopiedBiasBytes && scores >= (bias.stride[3] == 1 ? 1.5 : 0.5) * elements;
 }
 
 Params prepare_params(const Call& call, const Problem& problem, const Inputs& inputs,
@@ -101,7 +102,7 @@ Params prepare_params(const Call& call, const Problem& problem, const Inputs& in
   }
   if (inputs.mask) params.mask = packed_mask_for(call, inputs);
   if (should_copy_bias(call, params)) {
-    params.inputs.bias = copy_bias_to_aligned_rows(call, inputs.bias);
+    params.inputs.bias = copy_bias_to_aligned_rows(call, inputs.bias, problem.bias_dtype);
   }
   return params;
 }

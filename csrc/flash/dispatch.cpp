@@ -55,7 +55,8 @@ CatalogueEntry* find_kernel(const Call& call, const Params& params, Pass pass) {
   const Family family = family_for(call, params, pass);
   const int head = head_class(params.problem);
   unsigned features = params.features;
-  if (family == Family::kSm90 && params.inputs.bias && !sm90::can_map_bias(params)) {
+  const bool is_usual_bias = params.buffers_per_bias_tile() == 1 && sm90::can_map_bias(params);
+  if (family == Family::kSm90 && params.inputs.bias && !is_usual_bias) {
     features |= kOddities;
   }
   for (CatalogueEntry* kernel : candidates(pass, family, params.problem.dtype, head)) {
@@ -78,7 +79,8 @@ void launch_kernel(const Call& call, Params& params, CatalogueEntry& kernel, int
     call.launch(kernel.function, works, kernel.threads, kernel.shared_bytes, params);
     return;
   }
-  params.stages_bias = kernel.can_stage_bias && sm90::can_map_bias(params);
+  params.stages_bias =
+      kernel.bias_stages >= params.buffers_per_bias_tile() && sm90::can_map_bias(params);
   call.launch(kernel.function, smaller<int64_t>(works, call.target.multiprocessors), kernel.threads,
               kernel.shared_bytes, params, sm90::encode_tensor_maps(params, kernel));
 }

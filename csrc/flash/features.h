@@ -12,7 +12,7 @@ enum Feature : unsigned {
   kDropout = 8,
   kMasks = 16,  // an arbitrary mask, or padding given as a mask
   // Whatever is too rare for kernels of its own: pages, a scale that cannot be folded into the
-  // exponential, a bias that TMA cannot read, dropout in a shard.
+  // exponential, a bias that is float32 or that TMA cannot read, dropout in a shard.
   kOddities = 32,
 };
 

@@ -45,7 +45,8 @@ struct Kernel {
   int head_qk, head_v;  // the largest that it takes
   int rows, columns;
   int threads, shared_bytes;
-  bool can_stage_bias, stores_by_tma;
+  int bias_stages;
+  bool stores_by_tma;
   Suits suits;
 
   bool serves(unsigned features) const {

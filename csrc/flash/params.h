@@ -141,6 +141,9 @@ struct Params {
 
   // Whether all queries share one row of the bias. Only kRepeatedBiasRows are then staged.
   TE_HOST_DEVICE bool has_bias_by_key() const { return inputs.bias.stride[2] == 0; }
+  TE_HOST_DEVICE int buffers_per_bias_tile() const {
+    return problem.bias_dtype == DType::kFloat32 ? 2 : 1;
+  }
 };
 
 constexpr int kRepeatedBiasRows = 8;  // the period of the swizzle

@@ -51,13 +51,21 @@ CUtensorMap map_rows(const Tensor& tensor, uint32_t box_rows) {
                    {row, row, kOffsetElements * kElementBytes, kWrapStride - row}, box_rows);
 }
 
+// Of a query, a head and a batch entry. TMA takes a float32 as two 16-bit elements.
+std::array<uint64_t, 3> bias_byte_strides(const Params& params) {
+  const auto of = [&](int axis) {
+    return byte_stride(params.inputs.bias, axis) * params.buffers_per_bias_tile();
+  };
+  return {of(2), of(1), of(0)};
+}
+
 CUtensorMap map_bias(const Params& params, uint32_t box_rows) {
   const Tensor& bias = params.inputs.bias;
   const bool repeats = params.has_bias_by_key();
   const auto size = [&](int axis) { return static_cast<uint64_t>(bias.size[axis]); };
-  return encode<4>(bias.data, {size(3), repeats ? kLongAxis : size(2), size(1), size(0)},
-                   {byte_stride(bias, 2), byte_stride(bias, 1), byte_stride(bias, 0)},
-                   repeats ? kRepeatedBiasRows : box_rows);
+  const uint64_t columns = size(3) * params.buffers_per_bias_tile();
+  return encode<4>(bias.data, {columns, repeats ? kLongAxis : size(2), size(1), size(0)},
+                   bias_byte_strides(params), repeats ? kRepeatedBiasRows : box_rows);
 }
 
 bool fits_coordinates(const Tensor& tensor) {
@@ -78,10 +86,9 @@ bool can_map(const Params& params) {
 
 bool can_map_bias(const Params& params) {
   const Tensor& bias = params.inputs.bias;
-  const uint64_t address_bits = reinterpret_cast<uintptr_t>(bias.data) | byte_stride(bias, 0) |
-                                byte_stride(bias, 1) | byte_stride(bias, 2);
-  return bias && params.problem.bias_dtype == params.problem.dtype && bias.stride[3] == 1 &&
-         address_bits % 16 == 0;
+  const auto [row, head, entry] = bias_byte_strides(params);
+  const uint64_t address_bits = reinterpret_cast<uintptr_t>(bias.data) | row | head | entry;
+  return bias && bias.stride[3] == 1 && address_bits % 16 == 0;
 }
 
 TensorMaps encode_tensor_maps(const Params& params, const Kernel& kernel) {

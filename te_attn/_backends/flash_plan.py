@@ -141,7 +141,7 @@ def _bias_parts(problem: Problem, device: Device, uses_sm90: bool) -> tuple[int,
     batches, heads, queries, keys = problem.bias_shape
     if 1 in (queries, keys):
         return problem.batch, problem.heads
-    blocks_per_multiprocessor = 1 if uses_sm90 and problem.bias_dtype == problem.dtype else 2
+    blocks_per_multiprocessor = 1 if uses_sm90 else 2
     row_tiles = math.ceil(queries * blocks_per_multiprocessor / _TILE)
     tiles = max(row_tiles * math.ceil(keys / _TILE), 1)
     at_once = blocks_per_multiprocessor * device.multiprocessors

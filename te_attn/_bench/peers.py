@@ -157,14 +157,16 @@ def _flex_mask(case: Case) -> Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 
 def _flex_score(case: Case) -> Callable[..., Tensor]:
     row, bias = case.workload, case.bias
+    if bias is not None and row.key_bias:
+        bias = bias.flatten(1)
     factor = case.scale if row.bias_type == "pre_scale_bias" else 1.0
 
     def change(score: Tensor, batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
         if row.softcap:
             score = row.softcap * torch.tanh(score / row.softcap)
         if bias is not None:
-            at = (batch, head * 0, query * 0) if row.key_bias else (batch * 0, head, query)
-            score = score + factor * bias[(*at, key)]
+            value = bias[batch, key] if row.key_bias else bias[batch * 0, head, query, key]
+            score = score + factor * value
         if row.bias_type == "alibi":
             score = score + case.alibi(head, query, key)
         return score

@@ -5,7 +5,7 @@
 #pragma once
 
 #include "flash/sm90/products.cuh"
-#include "flash/sm90/tma.cuh"
+#include "flash/sm90/staged_bias.cuh"
 #include "flash/tile/bias_gradient.cuh"
 
 namespace te_attn::flash::sm90 {
@@ -14,7 +14,7 @@ template <typename HeadSizes, typename Features>
 struct BiasConfig : TileConfig<HeadSizes, Features, Pass::kDbias, 2 * kGroupRows, 128> {
   static constexpr int kConsumerWarps = 2 * kGroupWarps, kThreads = 3 * kGroupThreads;
   static constexpr int kConsumerRegisters = 232, kProducerRegisters = 40;
-  static constexpr bool kCanStageBias = true;
+  static constexpr int kBiasStages = 2;
   // The slabs of q and k come first, and then those of dout and v.
   static constexpr int kScoreSlabs = HeadSizes::kHeadQk / kSlabColumns;
   static constexpr int kSlabs = kScoreSlabs + HeadSizes::kHeadV / kSlabColumns;
@@ -39,18 +39,18 @@ struct Listing {
 
 template <typename Config>
 struct BiasStorage {
-  static constexpr int kSlabStages = 4, kBiasStages = 2, kListings = 4;
+  static constexpr int kSlabStages = 4, kListings = 4;
 
   struct SlabPair {
     SharedTile<kGroupRows, kSlabColumns> rows[2];
     SharedTile<Config::kColumns, kSlabColumns> columns;
   };
   SlabPair slabs[kSlabStages];
-  SharedTile<Config::kRows, Config::kColumns> bias[kBiasStages];
+  SharedTile<Config::kRows, Config::kColumns> bias[Config::kBiasStages];
   Listing listings[kListings];
 
   Ring<kSlabStages> slab_ring;
-  Ring<kBiasStages> bias_ring;
+  Ring<Config::kBiasStages> bias_ring;
   Ring<kListings> listing_ring;
 
   TE_DEVICE void init_barriers() {
@@ -128,11 +128,9 @@ class BiasLoader {
 
  private:
   TE_DEVICE void load_bias(const int (&own)[4]) {
-    auto& tile = shared_.bias[biases_ % shared_.kBiasStages];
-    Barrier& landed = shared_.bias_ring.acquire(biases_++);
-    if (!elect_one_lane()) return;
-    copy_bias(tile, params_, maps_.bias, own[0], own[1], own[2] * Config::kRows,
-              own[3] * Config::kColumns, landed);
+    StagedBias<Config, BiasStorage<Config>>(params_, shared_)
+        .load(biases_++, maps_.bias, own[0], own[1], own[2] * Config::kRows,
+              own[3] * Config::kColumns);
   }
 
   TE_DEVICE void load_slabs(const Work& work, int slab) {
@@ -171,9 +169,9 @@ class BiasConsumer {
   TE_DEVICE void run() {
     shared_.for_each_listing([&](const Listing& listing) {
       if (listing.visible) {
-        shared_.bias_ring.wait(biases_);
+        staged_bias().wait(biases_);
         listing.for_each_visible([&](const Work& work) { add_contribution(work); });
-        shared_.bias_ring.release(biases_++);
+        staged_bias().release(biases_++);
       }
       if (listing.is_last) {
         store(listing.own);
@@ -184,11 +182,13 @@ class BiasConsumer {
 
   // This object is its pass's source of bias.
   TE_DEVICE void add_to(const ScoreTile&, Scores& scores) const {
-    add_shared_bias<Config>(params_, shared_.bias[biases_ % shared_.kBiasStages], 16 * warp_,
-                            scores);
+    staged_bias().add_to(biases_, 16 * warp_, scores);
   }
 
  private:
+  TE_DEVICE StagedBias<Config, BiasStorage<Config>> staged_bias() const {
+    return {params_, shared_};
+  }
   TE_DEVICE int row_in_tile() const { return 16 * warp_ + lane_row(); }
 
   TE_DEVICE void add_contribution(const Work& work) {

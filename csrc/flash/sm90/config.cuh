@@ -21,6 +21,7 @@ struct Config : TileConfig<HeadSizes, Features, kPass, kGroupRows * kGroupCount,
                 Buffers {
   static constexpr int kGroups = kGroupCount, kThreads = (kGroups + 1) * kGroupThreads;
   static constexpr int kConsumerWarps = kGroups * kGroupWarps;
+  using Buffers::kBiasStages;
   static constexpr bool kCanStageBias = Buffers::kBiasStages > 0;
   // A result replaces the held operand, and the producer writes it out. With one buffer the next
   // load would wait for that, so the consumers write their results themselves.

@@ -16,8 +16,7 @@ class Consumer {
   TE_DEVICE void add_to(const ScoreTile& tile, Fragment<Config::kColumns>& scores) const {
     if constexpr (Config::kCanStageBias) {
       if (stages_bias()) {
-        add_shared_bias<Config>(params_, shared_.bias[tile_ % Config::kBiasStages], 16 * warp_,
-                                scores);
+        staged_bias().add_to(tile_, 16 * warp_, scores);
         return;
       }
     }
@@ -25,14 +24,17 @@ class Consumer {
   }
 
  protected:
-  TE_DEVICE bool stages_bias() const {
-    return Config::kCanStageBias && (!Config::kGeneral || params_.stages_bias);
-  }
+  TE_DEVICE bool stages_bias() const { return !Config::kGeneral || params_.stages_bias; }
+  TE_DEVICE StagedBias<Config, Storage<Config>> staged_bias() const { return {params_, shared_}; }
   TE_DEVICE void await_bias() const {
-    if (stages_bias()) shared_.bias_ring.wait(tile_);
+    if constexpr (Config::kCanStageBias) {
+      if (stages_bias()) staged_bias().wait(tile_);
+    }
   }
   TE_DEVICE void release_bias() const {
-    if (stages_bias()) shared_.bias_ring.release(tile_);
+    if constexpr (Config::kCanStageBias) {
+      if (stages_bias()) staged_bias().release(tile_);
+    }
   }
 
   // Dropout needs no scores, so it is drawn while their product runs.

@@ -2,6 +2,7 @@
 // another's buffer.
 #pragma once
 
+#include "flash/sm90/staged_bias.cuh"
 #include "flash/sm90/storage.cuh"
 #include "flash/sm90/tma.cuh"
 #include "flash/tile/operand_pair.cuh"
@@ -190,11 +191,10 @@ class Producer {
 
   TE_DEVICE void load_bias(const Tile& tile) {
     if (!params_.stages_bias) return;
-    Barrier& landed = shared_.bias_ring.acquire(tile.number);
-    if (!elect_one_lane()) return;
     const int row = tile.work.row;
-    copy_bias(shared_.bias[tile.number % Config::kBiasStages], params_, maps_.bias, tile.work.batch,
-              tile.head, kTransposed ? tile.column : row, kTransposed ? row : tile.column, landed);
+    StagedBias<Config, Shared>(params_, shared_)
+        .load(tile.number, maps_.bias, tile.work.batch, tile.head, kTransposed ? tile.column : row,
+              kTransposed ? row : tile.column);
   }
 
   TE_DEVICE void add_dq(const Tile& tile) {

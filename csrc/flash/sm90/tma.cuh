@@ -71,20 +71,16 @@ TE_DEVICE void prefetch_maps(const Maps&... maps) {
   for (const CUtensorMap* map : {&maps...}) asm volatile("prefetch.tensormap [%0];" ::"l"(map));
 }
 
-// Also tells the barrier what to expect.
+// `column` counts 16 bits, whatever the bias's dtype.
 template <typename Tile>
-TE_DEVICE void copy_bias(Tile& tile, const Params& params, const CUtensorMap& map, int batch,
-                         int head, int query, int key, Barrier& landed) {
-  const int* size = params.inputs.bias.size;
-  batch = smaller(batch, size[0] - 1), head = smaller(head, size[1] - 1);
-  const int rows = params.has_bias_by_key() ? kRepeatedBiasRows : Tile::kRows;
-  landed.arrive_expecting(rows * Tile::kSlabs * kSlabRowBytes);
+TE_DEVICE void copy_bias(Tile& tile, const CUtensorMap& map, int batch, int head, int query,
+                         int column, Barrier& landed) {
   TE_UNROLL
   for (int slab = 0; slab < Tile::kSlabs; ++slab) {
     asm volatile(
         "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
         " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(tile.address() + slab * Tile::kSlabBytes),
-        "l"(&map), "r"(key + slab * kSlabColumns), "r"(query), "r"(head), "r"(batch),
+        "l"(&map), "r"(column + slab * kSlabColumns), "r"(query), "r"(head), "r"(batch),
         "r"(landed.address())
         : "memory");
   }

@@ -28,7 +28,7 @@ void finish_dq(const Call& call, const Params& params);
 
 void merge_splits(const Call& call, const Params& params);
 
-// The same 16-bit bias in scratch, with contiguous rows aligned to 16 bytes. It must vary by key.
-Tensor copy_bias_to_aligned_rows(const Call& call, const Tensor& bias);
+// The same bias in scratch, with contiguous rows aligned to 16 bytes. It must vary by key.
+Tensor copy_bias_to_aligned_rows(const Call& call, const Tensor& bias, DType dtype);
 
 }  // namespace te_attn::flash

@@ -21,8 +21,8 @@ struct TileConfig : HeadSizes, Features {
   static constexpr bool kTransposed = rows_are_keys(kPass);
   static constexpr bool kHoles = Features::may_have(kMasks);
   static constexpr bool kGeneral = Features::may_have(kOddities);
-  static constexpr bool kCanStageBias = false, kStoresByTma = false;
-  static constexpr int kGroups = 1;
+  static constexpr bool kStoresByTma = false;
+  static constexpr int kGroups = 1, kBiasStages = 0;
 
   // A backward pass holds two operands and streams two: the first of each pair has q's head size
   // and the second v's. Each gradient has the shape of the held operand that it belongs to.
@@ -43,7 +43,7 @@ void add_to_catalogue(Family family, void (*function)(Arguments...), Suits suits
       Kernel{reinterpret_cast<const void*>(function), family, Config::kPass, Config::kRequired,
              Config::kServed, half ? DType::kFloat16 : DType::kBFloat16, Config::kHeadQk,
              Config::kHeadV, Config::kRows, Config::kColumns, Config::kThreads, sizeof(Storage),
-             Config::kCanStageBias, Config::kStoresByTma, suits});
+             Config::kBiasStages, Config::kStoresByTma, suits});
 }
 
 #ifdef TE_ATTN_ELEMENT

@@ -2,7 +2,6 @@
 #pragma once
 
 #include "flash/tile/score_tile.cuh"
-#include "flash/tile/shared_tile.cuh"
 
 namespace te_attn::flash {
 
@@ -38,28 +37,6 @@ struct GlobalBias {
     });
   }
 };
-
-// Adds a bias that has been copied to shared memory, as [queries, keys], for a warp's 16 rows.
-template <typename Config, typename BiasTile, int kColumns>
-TE_DEVICE void add_shared_bias(const Params& params, const BiasTile& bias, int row,
-                               Fragment<kColumns>& scores) {
-  constexpr bool kTransposed = Config::kTransposed;
-  const ScoreConstants& constants = params.constants;
-  const int row_step = params.has_bias_by_key() ? 0 : kSlabRowBytes;
-  TE_UNROLL
-  for (int column = 0; column < kColumns; column += 16) {
-    uint32_t words[4];
-    bias.template load_operand<kTransposed>(words, kTransposed ? column : row,
-                                            kTransposed ? row : column, row_step);
-    TE_UNROLL
-    for (int i = 0; i < 4; ++i) {
-      const float2 pair = unpack_pair<typename Config::Element>(words[i]);
-      float* score = &scores.value[column / 2 + 2 * i];
-      score[0] = fmaf(score[0], constants.product_weight, pair.x);
-      score[1] = fmaf(score[1], constants.product_weight, pair.y);
-    }
-  }
-}
 
 template <typename Config, int kColumns>
 TE_DEVICE void add_alibi(const ScoreTile& tile, Fragment<kColumns>& scores) {
