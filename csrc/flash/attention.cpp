@@ -77,7 +77,7 @@ bool should_copy_bias(const Call& call, const Params& params) {
   const double queries = problem.q.rows * (problem.q.packed ? 1.0 : problem.batch);
   const double window = 1.0 + problem.window_left + problem.window_right;
   const double scores = queries * problem.heads * smaller<double>(problem.kv.max_length, window);
-  const double bytes = 2 * params.buffers_per_bias_tile() * elements;
+  const double bytes = 2 * params.bias_words() * elements;
   return bytes <= kMostCopiedBiasBytes && scores >= (bias.stride[3] == 1 ? 1.5 : 0.5) * elements;
 }
 

@@ -55,7 +55,7 @@ CatalogueEntry* find_kernel(const Call& call, const Params& params, Pass pass) {
   const Family family = family_for(call, params, pass);
   const int head = head_class(params.problem);
   unsigned features = params.features;
-  const bool is_usual_bias = params.buffers_per_bias_tile() == 1 && sm90::can_map_bias(params);
+  const bool is_usual_bias = params.bias_words() == 1 && sm90::can_map_bias(params);
   if (family == Family::kSm90 && params.inputs.bias && !is_usual_bias) {
     features |= kOddities;
   }
@@ -80,7 +80,7 @@ void launch_kernel(const Call& call, Params& params, CatalogueEntry& kernel, int
     return;
   }
   params.stages_bias =
-      kernel.bias_stages >= params.buffers_per_bias_tile() && sm90::can_map_bias(params);
+      kernel.bias_stages >= params.bias_words() && sm90::can_map_bias(params);
   call.launch(kernel.function, smaller<int64_t>(works, call.target.multiprocessors), kernel.threads,
               kernel.shared_bytes, params, sm90::encode_tensor_maps(params, kernel));
 }

@@ -54,7 +54,7 @@ CUtensorMap map_rows(const Tensor& tensor, uint32_t box_rows) {
 // Of a query, a head and a batch entry. TMA takes a float32 as two 16-bit elements.
 std::array<uint64_t, 3> bias_byte_strides(const Params& params) {
   const auto of = [&](int axis) {
-    return byte_stride(params.inputs.bias, axis) * params.buffers_per_bias_tile();
+    return byte_stride(params.inputs.bias, axis) * params.bias_words();
   };
   return {of(2), of(1), of(0)};
 }
@@ -63,7 +63,7 @@ CUtensorMap map_bias(const Params& params, uint32_t box_rows) {
   const Tensor& bias = params.inputs.bias;
   const bool repeats = params.has_bias_by_key();
   const auto size = [&](int axis) { return static_cast<uint64_t>(bias.size[axis]); };
-  const uint64_t columns = size(3) * params.buffers_per_bias_tile();
+  const uint64_t columns = size(3) * params.bias_words();
   return encode<4>(bias.data, {columns, repeats ? kLongAxis : size(2), size(1), size(0)},
                    bias_byte_strides(params), repeats ? kRepeatedBiasRows : box_rows);
 }

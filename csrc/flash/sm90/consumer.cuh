@@ -3,6 +3,7 @@
 
 #include "flash/sm90/producer.cuh"
 #include "flash/sm90/products.cuh"
+#include "flash/sm90/roles.cuh"
 
 namespace te_attn::flash::sm90 {
 
@@ -83,21 +84,9 @@ __global__ void __launch_bounds__(Config::kThreads, 1)
                      const __grid_constant__ TensorMaps maps) {
   auto& shared = shared_storage<Storage<Config>>();
   if (threadIdx.x == 32) prefetch_maps(maps.held_first, maps.first, maps.second);
-  if (threadIdx.x == 0) {
-    shared.init_barriers();
-    fence_async_proxy();
-  }
-  __syncthreads();
-  wait_for_previous_kernel();
-
-  const int warp = warp_uniform(threadIdx.x / 32);
-  if (warp < kGroupWarps) {
-    give_up_registers<Config::kProducerRegisters>();
-    Producer<Config>(params, maps, shared).run(warp);
-  } else {
-    take_registers<Config::kConsumerRegisters>();
-    PassConsumer(params, shared, warp - kGroupWarps).run();
-  }
+  take_roles<Config>(
+      shared, [&](int warp) { Producer<Config>(params, maps, shared).run(warp); },
+      [&](int warp) { PassConsumer(params, shared, warp).run(); });
 }
 
 }  // namespace te_attn::flash::sm90

@@ -58,7 +58,7 @@ class StagedBias {
   }
 
  private:
-  TE_DEVICE int parts() const { return Config::kGeneral ? params_.buffers_per_bias_tile() : 1; }
+  TE_DEVICE int parts() const { return Config::kGeneral ? params_.bias_words() : 1; }
   TE_DEVICE int row_step() const { return params_.has_bias_by_key() ? 0 : kSlabRowBytes; }
   TE_DEVICE void add(float& score, float bias) const {
     score = fmaf(score, params_.constants.product_weight, bias);

@@ -1,0 +1,29 @@
+// How every sm90 kernel starts.
+#pragma once
+
+#include "flash/sm90/sync.cuh"
+
+namespace te_attn::flash::sm90 {
+
+// The first warpgroup produces, and gives most of its registers to the others, which consume. Each
+// role is called with the number of the warp within it.
+template <typename Config, typename Storage, typename Produce, typename Consume>
+TE_DEVICE void take_roles(Storage& shared, Produce produce, Consume consume) {
+  if (threadIdx.x == 0) {
+    shared.init_barriers();
+    fence_async_proxy();
+  }
+  __syncthreads();
+  wait_for_previous_kernel();
+
+  const int warp = warp_uniform(threadIdx.x / 32);
+  if (warp < kGroupWarps) {
+    give_up_registers<Config::kProducerRegisters>();
+    produce(warp);
+  } else {
+    take_registers<Config::kConsumerRegisters>();
+    consume(warp - kGroupWarps);
+  }
+}
+
+}  // namespace te_attn::flash::sm90
