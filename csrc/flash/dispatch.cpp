@@ -79,8 +79,7 @@ void launch_kernel(const Call& call, Params& params, CatalogueEntry& kernel, int
     call.launch(kernel.function, works, kernel.threads, kernel.shared_bytes, params);
     return;
   }
-  params.stages_bias =
-      kernel.bias_stages >= params.bias_words() && sm90::can_map_bias(params);
+  params.stages_bias = kernel.bias_stages >= params.bias_words() && sm90::can_map_bias(params);
   call.launch(kernel.function, smaller<int64_t>(works, call.target.multiprocessors), kernel.threads,
               kernel.shared_bytes, params, sm90::encode_tensor_maps(params, kernel));
 }

@@ -142,9 +142,7 @@ struct Params {
   // Whether all queries share one row of the bias. Only kRepeatedBiasRows are then staged.
   TE_HOST_DEVICE bool has_bias_by_key() const { return inputs.bias.stride[2] == 0; }
   // The 16-bit words in an element of the bias. A tile of it fills as many buffers.
-  TE_HOST_DEVICE int bias_words() const {
-    return problem.bias_dtype == DType::kFloat32 ? 2 : 1;
-  }
+  TE_HOST_DEVICE int bias_words() const { return problem.bias_dtype == DType::kFloat32 ? 2 : 1; }
 };
 
 constexpr int kRepeatedBiasRows = 8;  // the period of the swizzle
