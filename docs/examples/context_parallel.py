@@ -74,8 +74,9 @@ def main() -> None:
         batch = [text[places], positions, text[places + 1]]
         loss = train_step(model, [context_parallel.shard(part, group, dim=1) for part in batch])
         dist.all_reduce(loss)
+        # On every rank: torch can abort a process that exits straight after a gloo collective.
+        undivided = train_step(whole, batch)
         if dist.get_rank() == 0:
-            undivided = train_step(whole, batch)
             print(
                 f"step {step}: loss {loss / dist.get_world_size():.4f}, undivided {undivided:.4f}"
             )
