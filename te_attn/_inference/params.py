@@ -135,7 +135,7 @@ class InferenceParams:
         self.allocate_memory(layer_number)
 
         slots = self._packed_slots if qkv_format == "thd" else self._padded_slots
-        shared = tuple(slice(min(pair)) for pair in zip(slots.shape, new_k.shape, strict=False))
+        shared = tuple(slice(min(slots.shape[i], new_k.shape[i])) for i in range(slots.dim()))
         self.cache_manager.write(layer_number, slots[shared], new_k[shared], new_v[shared])
         keys, values = self.cache_manager.view(layer_number)
         name = "bshd" if qkv_format == "bshd" else f"{qkv_format}_2bshd"

@@ -48,7 +48,7 @@ def indices(name: str, value: object, shape: tuple[int, ...], device: torch.devi
     checked = tensor(name, value, device)
     if checked.dtype not in (torch.int32, torch.int64):
         raise TypeError(f"{name} is {checked.dtype}; expected torch.int32 or torch.int64")
-    sizes = zip(checked.shape, shape, strict=False)
+    sizes = zip(checked.shape, shape, strict=True)
     if checked.dim() != len(shape) or any(wanted not in (-1, size) for size, wanted in sizes):
         expected = ", ".join("any" if size == -1 else str(size) for size in shape)
         raise ValueError(f"{name} has shape {list(checked.shape)}; expected [{expected}]")

@@ -122,8 +122,8 @@ def _with_four_axes(mask: Tensor, scores: Sequence[int]) -> Tensor:
     """Merges the batch axes, and keeps the mask as small as broadcasting allows."""
     if not isinstance(mask, Tensor):
         raise TypeError(f"attn_mask must be a tensor or None, got {type(mask).__name__}")
-    sizes = zip(reversed(mask.shape), reversed(scores), strict=False)
-    if mask.dim() > len(scores) or any(size not in (1, full) for size, full in sizes):
+    axes = range(-mask.dim(), 0)
+    if mask.dim() > len(scores) or any(mask.shape[i] not in (1, scores[i]) for i in axes):
         raise ValueError(
             f"attn_mask has shape {tuple(mask.shape)}, which does not broadcast to {tuple(scores)}"
         )
