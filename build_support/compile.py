@@ -15,14 +15,9 @@ from build_support import BuildError
 from build_support.config import Config
 from build_support.dependencies import keep, keep_toolkit
 from build_support.ptxas import find_faults
-from build_support.toolkit import (
-    WHEELS_CUDA_VERSION,
-    Toolkit,
-    cudnn_headers,
-    find_toolkit,
-    missing_wheels,
-)
+from build_support.toolkit import TESTED_CUDA, Toolkit, find_toolkit, nvcc_command
 from build_support.units import Planner, Unit
+from build_support.wheels import cudnn_headers, missing_wheels
 
 _EXPORTS = "csrc/bindings/exports.map"
 
@@ -47,7 +42,9 @@ rule link
 
 def build_extension(config: Config) -> Path:
     """Compile what has changed, and return the linked library."""
-    toolkit = find_toolkit() if config.targets else None
+    if not shutil.which(compiler := _cxx(config)[0]):
+        raise BuildError(f"there is no C++ compiler {compiler!r}. Install g++, or set CXX.")
+    toolkit = find_toolkit(config)
     planner = _plan(config, toolkit)
     units = planner.units()
     library = planner.host_folder / "_C.so"
@@ -78,7 +75,7 @@ def check_hopper_code(config: Config, toolkit: Toolkit, units: Iterable[Unit]) -
         return
     message = "ptxas made slow code for Hopper:\n  " + "\n  ".join(faults)
     # The kernels are tuned with one compiler. With another, slow is better than not installed.
-    if config.strict and not config.debug and toolkit.version == WHEELS_CUDA_VERSION:
+    if config.strict and not config.debug and toolkit.version == TESTED_CUDA:
         raise BuildError(f"{message}\nSet TE_ATTN_BUILD_STRICT=0 to accept it.")
     print(f"te_attn: warning: {message}", file=sys.stderr)
 
@@ -88,8 +85,6 @@ def _plan(config: Config, toolkit: Toolkit | None) -> Planner:
 
     if wheels := missing_wheels(config, toolkit):
         raise BuildError(f"parts of CUDA are missing. Run: pip install {shlex.join(wheels)}")
-    if not shutil.which(_cxx()[0]):
-        raise BuildError(f"there is no C++ compiler {_cxx()[0]!r}. Install g++, or set CXX.")
     python = Path(sysconfig.get_path("include"))
     if not (python / "Python.h").is_file():
         raise BuildError(f"{python} has no Python.h. Install Python's headers (python3-dev).")
@@ -102,11 +97,12 @@ def _plan(config: Config, toolkit: Toolkit | None) -> Planner:
 
 
 def _ninja_script(planner: Planner, units: list[Unit], library: Path) -> str:
+    config, toolkit = planner.config, planner.toolkit
     lines = [
         f"builddir = {planner.cuda_folder}",
         f"ccache = {'ccache' if shutil.which('ccache') else ''}",
-        f"cxx = {_words(_cxx())}",
-        f"nvcc = {_words([planner.toolkit.nvcc] if planner.toolkit else [])}",
+        f"cxx = {_words(_cxx(config))}",
+        f"nvcc = {_words(nvcc_command(config, toolkit.nvcc) if toolkit else [])}",
         _RULES,
     ]
     for unit in units:
@@ -118,7 +114,7 @@ def _ninja_script(planner: Planner, units: list[Unit], library: Path) -> str:
         lines += [f"  flags = {_words(unit.flags)}"]
     objects = " ".join(str(unit.output) for unit in units)
     lines += [f"build {library}: link {objects} | {_EXPORTS}"]
-    lines += [f"  flags = {_words(_link_flags(planner.config, planner.toolkit))}", ""]
+    lines += [f"  flags = {_words(_link_flags(config, toolkit))}", ""]
     return "\n".join(lines)
 
 
@@ -129,8 +125,8 @@ def _link_flags(config: Config, toolkit: Toolkit | None) -> list[str]:
     return [*flags, "-ldl", *shlex.split(os.environ.get("LDFLAGS", ""))]
 
 
-def _cxx() -> list[str]:
-    return shlex.split(os.environ.get("CXX") or "c++")
+def _cxx(config: Config) -> tuple[str, ...]:
+    return config.cxx or ("c++",)
 
 
 def _words(words: Iterable[str | Path]) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,11 +21,20 @@ _BYTES_PER_JOB = 2 << 30
 class Config:
     targets: tuple[Target, ...] = ()  # empty for a build for the CPU alone
     wanted_parts: tuple[str, ...] = tuple(PART_FOLDERS)
+    wanted_kernels: tuple[str, ...] = ()  # of flash's instances, such as "bf16.d128"; empty for all
+    as_sm80: bool = False  # Hopper gets the code that Ampere would, so that it can be tested there
     driver: Driver | None = None
+    cxx: tuple[str, ...] = ()  # empty leaves the system's compiler, and nvcc its own choice
     debug: bool = False
     strict: bool = True  # slow Hopper code stops the build
     jobs: int = 1
     root: Path = ROOT
+
+    def __post_init__(self) -> None:
+        if self.as_sm80 and self.targets != (Target(90),):
+            raise BuildError(
+                "TE_ATTN_BUILD_AS_SM80=1 builds for Hopper alone; set TORCH_CUDA_ARCH_LIST=9.0."
+            )
 
     @classmethod
     def from_environment(cls, environ: Mapping[str, str] = os.environ) -> Config:
@@ -33,7 +43,10 @@ class Config:
         return cls(
             targets=parse_arch_list(environ.get("TORCH_CUDA_ARCH_LIST", "")) or present,
             wanted_parts=_parse_parts(environ.get("TE_ATTN_BUILD_PARTS", "")),
+            wanted_kernels=_names(environ.get("TE_ATTN_BUILD_KERNELS", "")),
+            as_sm80=environ.get("TE_ATTN_BUILD_AS_SM80") == "1",
             driver=driver,
+            cxx=tuple(shlex.split(environ.get("CXX", ""))),
             debug=environ.get("TE_ATTN_BUILD_DEBUG") == "1",
             strict=environ.get("TE_ATTN_BUILD_STRICT") != "0",
             jobs=_parse_jobs(environ.get("MAX_JOBS", "")),
@@ -59,8 +72,12 @@ class Config:
         return sorted(path.relative_to(self.root) for path in found)
 
 
+def _names(text: str) -> tuple[str, ...]:
+    return tuple(re.findall(r"[^;,\s]+", text))
+
+
 def _parse_parts(text: str) -> tuple[str, ...]:
-    names = re.findall(r"[^;,\s]+", text)
+    names = _names(text)
     for name in names:
         if name not in PART_FOLDERS:
             raise BuildError(

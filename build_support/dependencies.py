@@ -10,7 +10,7 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from build_support.toolkit import Toolkit, describe_toolkit
+from build_support.toolkit import WHEEL_NVCC, Toolkit, describe_toolkit
 
 _UNUSED = ("*.so", "*.so.*")  # the extension links none of NVIDIA's shared libraries
 
@@ -32,6 +32,6 @@ def keep(folder: Path, root: Path) -> Path:
 
 
 def keep_toolkit(toolkit: Toolkit, root: Path) -> Toolkit:
-    if not toolkit.nvcc.match("nvidia/cu13/bin/nvcc"):
+    if not toolkit.nvcc.match(WHEEL_NVCC):
         return toolkit
     return describe_toolkit(keep(toolkit.nvcc.parent.parent, root) / "bin/nvcc")

@@ -1,4 +1,4 @@
-"""Finds nvcc and the cuDNN headers, and names the wheels that supply what is missing."""
+"""Finds an nvcc that can do the build."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
@@ -15,99 +16,97 @@ from typing import NamedTuple
 from build_support import BuildError
 from build_support.config import Config
 
-WHEELS_CUDA_VERSION = (13, 0)
+Version = tuple[int, int]
+
+TESTED_CUDA = (13, 0)
+OLDEST_CUDA = (12, 8)
+WHEEL_NVCC = "nvidia/cu13/bin/nvcc"
+_USUAL_NVCC = Path("/usr/local/cuda/bin/nvcc")
 _WHEELS_OLDEST_ARCH = 75
-# Pinned together: ptxas rejects what a newer nvvm emits.
-NVCC_WHEELS = (
-    "nvidia-cuda-nvcc==13.0.88",
-    "nvidia-nvvm==13.0.88",
-    "nvidia-cuda-crt==13.0.88",
-    "nvidia-cuda-runtime==13.0.96",
-    "nvidia-cuda-cccl==13.0.85",
-)
-FRONTEND_VERSION = "1.28.0"
+_GLIBC_WITH_RSQRT = (2, 42)  # its declaration clashes with that of CUDA before 13.2
+_LAUNCHERS = ("ccache", "sccache", "distcc")
 
 
 class Toolkit(NamedTuple):
     nvcc: Path
-    version: tuple[int, int]
+    version: Version
     archs: frozenset[int]
     include_dirs: tuple[Path, ...]
     library_dirs: tuple[Path, ...]
 
 
-class Header(NamedTuple):
-    """A header that the fused backend needs: where it is, and which wheel has it."""
-
-    name: str
-    folder: Path | None
-    wheel: str
-
-
-def find_toolkit() -> Toolkit | None:
-    """The toolkit at CUDA_HOME, on the PATH, in the usual place or in installed wheels."""
-    if home := os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH"):
-        candidates = [Path(home, "bin/nvcc")]
-    else:
-        candidates = [Path(shutil.which("nvcc") or "/usr/local/cuda/bin/nvcc")]
-    candidates += _in_packages("nvidia/cu13/bin/nvcc")
-    return next((describe_toolkit(nvcc) for nvcc in candidates if nvcc.is_file()), None)
-
-
-def cudnn_headers(toolkit: Toolkit | None) -> list[Header]:
-    major = (toolkit.version if toolkit else WHEELS_CUDA_VERSION)[0]
-    system = [*(toolkit.include_dirs if toolkit else ()), Path("/usr/include")]
-    frontends = [
-        record.parent / "include"
-        for record in _in_packages(f"nvidia_cudnn_frontend-{FRONTEND_VERSION}.dist-info")
-    ]
-    cudnns = [
-        folder for folder in _in_packages("nvidia/cudnn*/include") + system if _recent(folder)
-    ]
-    nvrtcs = system + _in_packages("nvidia/cu13/include" if major >= 13 else "nvidia/*/include")
-    nvrtc_wheel = "nvidia-cuda-nvrtc==13.0.*" if major >= 13 else "nvidia-cuda-nvrtc-cu12"
-    return [
-        _locate("cudnn_frontend.h", frontends, f"nvidia-cudnn-frontend=={FRONTEND_VERSION}"),
-        _locate("cudnn.h", cudnns, f"nvidia-cudnn-jit-cu{min(major, 13)}==9.19.0.56"),
-        _locate("nvrtc.h", nvrtcs, nvrtc_wheel),
-    ]
-
-
-def missing_wheels(config: Config, toolkit: Toolkit | None) -> list[str]:
-    """What the build needs beyond this machine. Raises if it could not work even then."""
+def find_toolkit(config: Config) -> Toolkit | None:
+    """The toolkit at CUDA_HOME, or else the first that works; None if wheels must supply one."""
     if not config.targets:
-        return []
-    _check_driver(config, toolkit)
-    _check_archs(config, toolkit)
-    wheels = [] if toolkit else list(NVCC_WHEELS)
-    if "fused" in config.parts:
-        wheels += [header.wheel for header in cudnn_headers(toolkit) if not header.folder]
-    return wheels
+        return None
+    if home := os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH"):
+        named = Path(home, "bin/nvcc")
+        if named.is_file():
+            return _working(config, describe_toolkit(named))
+    system = [Path(shutil.which("nvcc") or ""), _USUAL_NVCC]
+    for nvcc in filter(Path.is_file, dict.fromkeys(system + in_packages(WHEEL_NVCC))):
+        toolkit = describe_toolkit(nvcc)
+        try:
+            return _working(config, toolkit)
+        except BuildError as error:
+            if nvcc.match(WHEEL_NVCC) and toolkit.version == wheels_cuda_version():
+                raise  # fetching the wheels would bring this one again
+            print(f"te_attn: passing over {nvcc}: {error}", file=sys.stderr)
+    return None
 
 
-def _check_driver(config: Config, toolkit: Toolkit | None) -> None:
-    major, minor = toolkit.version if toolkit else WHEELS_CUDA_VERSION
-    if config.driver is None or major <= config.driver.cuda_version[0]:
-        return
-    driver_major, driver_minor = config.driver.cuda_version
-    raise BuildError(
-        f"the compiler ({toolkit.nvcc if toolkit else 'nvcc from wheels'}) is CUDA "
-        f"{major}.{minor}, but this machine's driver runs CUDA {driver_major}.{driver_minor} at "
-        f"most. Update the driver, or point CUDA_HOME at a CUDA {driver_major} toolkit. To build "
-        "for another machine, set TORCH_CUDA_ARCH_LIST and CUDA_VISIBLE_DEVICES= (empty)."
-    )
+def wheels_cuda_version() -> Version:
+    """The release that pip fetches: the tested one, unless this machine's glibc rules it out."""
+    glibc = tuple(map(int, re.findall(r"\d+", os.confstr("CS_GNU_LIBC_VERSION") or "")))
+    return (13, 2) if glibc >= _GLIBC_WITH_RSQRT else TESTED_CUDA
 
 
-def _check_archs(config: Config, toolkit: Toolkit | None) -> None:
-    major, minor = toolkit.version if toolkit else WHEELS_CUDA_VERSION
-    if major < 12:
-        raise BuildError(f"found CUDA {major}.{minor}; point CUDA_HOME at CUDA 12 or later.")
+def check_toolkit(config: Config, toolkit: Toolkit | None) -> None:
+    """Raise if this toolkit, or that of the wheels, does not suit the driver or the targets."""
+    major, minor = version = toolkit.version if toolkit else wheels_cuda_version()
+    found = f"the compiler ({toolkit.nvcc if toolkit else 'nvcc from wheels'}) is CUDA"
+    if version < OLDEST_CUDA:
+        raise BuildError(
+            f"{found} {major}.{minor}; expected {OLDEST_CUDA[0]}.{OLDEST_CUDA[1]} or later. Point "
+            "CUDA_HOME at a newer toolkit, or leave it unset to have pip fetch one."
+        )
+    if config.driver and major > config.driver.cuda_version[0]:
+        driver_major, driver_minor = config.driver.cuda_version
+        raise BuildError(
+            f"{found} {major}.{minor}, but this machine's driver runs CUDA {driver_major}."
+            f"{driver_minor} at most. Update the driver, or point CUDA_HOME at a CUDA "
+            f"{driver_major} toolkit. To build for another machine, set TORCH_CUDA_ARCH_LIST and "
+            "CUDA_VISIBLE_DEVICES= (empty)."
+        )
     for arch, _ in config.targets:
         if arch not in toolkit.archs if toolkit else arch < _WHEELS_OLDEST_ARCH:
             raise BuildError(
                 f"CUDA {major}.{minor} cannot compile for sm{arch}. Point CUDA_HOME at a toolkit "
                 "that can, or set TORCH_CUDA_ARCH_LIST to a list without it."
             )
+
+
+def nvcc_command(config: Config, nvcc: Path) -> list[str]:
+    """nvcc, with CXX as its host compiler unless nvcc's own variable names another."""
+    programs = [word for word in config.cxx if Path(word).name not in _LAUNCHERS]
+    follows_cxx = programs and not os.environ.get("NVCC_CCBIN")
+    return [str(nvcc), *([f"-ccbin={programs[0]}"] if follows_cxx else [])]
+
+
+def _working(config: Config, toolkit: Toolkit) -> Toolkit:
+    check_toolkit(config, toolkit)
+    # Only a trial tells whether nvcc gets on with this machine's compiler and C library.
+    with tempfile.TemporaryDirectory() as folder:
+        arguments = ["-x", "cu", "-c", os.devnull, "-o", f"{folder}/empty.o"]
+        command = [*nvcc_command(config, toolkit.nvcc), *arguments]
+        trial = subprocess.run(command, capture_output=True, text=True, check=False)
+    if trial.returncode:
+        raise BuildError(
+            f"{toolkit.nvcc} cannot compile an empty file. Set CXX to a compiler that it supports, "
+            "or use another toolkit: glibc 2.42 and later need CUDA 13.2, which pip fetches if "
+            f"CUDA_HOME is unset. It said:\n{(trial.stdout + trial.stderr).strip()}"
+        )
+    return toolkit
 
 
 def describe_toolkit(nvcc: Path) -> Toolkit:
@@ -129,6 +128,12 @@ def describe_toolkit(nvcc: Path) -> Toolkit:
     )
 
 
+def in_packages(pattern: str) -> list[Path]:
+    # An isolated build drops the environment from sys.path, but its torch may have brought cuDNN.
+    folders = _existing([*filter(None, sys.path), sysconfig.get_path("platlib")])
+    return [path for folder in folders for path in sorted(folder.glob(pattern))]
+
+
 def _ask(nvcc: Path, *arguments: str) -> str:
     result = subprocess.run([nvcc, *arguments], capture_output=True, text=True, check=False)
     return result.stdout + result.stderr
@@ -136,20 +141,3 @@ def _ask(nvcc: Path, *arguments: str) -> str:
 
 def _existing(folders: Iterable[str | Path]) -> tuple[Path, ...]:
     return tuple(dict.fromkeys(Path(path).resolve() for path in folders if Path(path).is_dir()))
-
-
-def _in_packages(pattern: str) -> list[Path]:
-    # An isolated build drops the environment from sys.path, but its torch may have brought cuDNN.
-    folders = _existing([*filter(None, sys.path), sysconfig.get_path("platlib")])
-    return [path for folder in folders for path in sorted(folder.glob(pattern))]
-
-
-def _locate(name: str, folders: Iterable[Path], wheel: str) -> Header:
-    return Header(name, next((path for path in folders if (path / name).is_file()), None), wheel)
-
-
-def _recent(folder: Path) -> bool:
-    """Whether the cuDNN headers here declare everything that the fused backend uses."""
-    header = folder / "cudnn_version.h"
-    text = header.read_text() if header.is_file() else ""
-    return tuple(map(int, re.findall(r"#define CUDNN_M(?:AJ|IN)OR (\d+)", text))) >= (9, 19)

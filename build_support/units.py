@@ -10,8 +10,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from build_support import BuildError
 from build_support.config import Config
-from build_support.targets import gencode_flags
+from build_support.targets import Target, gencode_flags
 from build_support.toolkit import Toolkit
 
 ELEMENTS = {"fp16": "__half", "bf16": "__nv_bfloat16"}
@@ -36,6 +37,7 @@ _FRONTEND_FLAGS = (
     "-DCUDNN_FRONTEND_SKIP_JSON_LIB",
 )
 _HOPPER_GENCODE = "-gencode=arch=compute_90a,code=sm_90a"
+_AMPERE_ON_HOPPER_GENCODE = "-gencode=arch=compute_80,code=sm_90"
 
 
 class Unit(NamedTuple):
@@ -52,6 +54,11 @@ class Unit(NamedTuple):
     @property
     def is_hopper(self) -> bool:
         return _HOPPER_GENCODE in self.flags
+
+    @property
+    def instance(self) -> str:
+        """Its element type and head size, such as "bf16.d128"; empty if it is compiled once."""
+        return self.output.stem.partition(".")[2]
 
     @property
     def report(self) -> Path:
@@ -75,9 +82,13 @@ class Planner:
         self.cudnn_includes = cudnn_includes
         name = "-".join(f"sm{target.arch}" for target in config.targets) or "cpu"
         # CUDA objects include no Python header, so all Python versions share them.
-        self.cuda_folder = Path("build", name + "-debug" * config.debug)
+        self.cuda_folder = Path(
+            "build", name + "-as-sm80" * config.as_sm80 + "-debug" * config.debug
+        )
         self.host_folder = self.cuda_folder / sysconfig.get_config_var("SOABI")
-        has_hopper = any(target.arch == 90 for target in config.targets)
+        # Code for compute_80 cannot wait for the previous kernel, so it must not be started early.
+        # Flash starts kernels early only in a build that has the sm90 family.
+        has_hopper = any(target.arch == 90 for target in config.targets) and not config.as_sm80
         self.hopper_sources = config.sources("flash/sm90", "*.cu") if has_hopper else []
 
     def units(self) -> list[Unit]:
@@ -94,7 +105,7 @@ class Planner:
         for name, list_units in parts.items():
             if name in self.config.parts:
                 units += list_units()
-        return units
+        return self._wanted(units)
 
     def built_parts(self) -> list[str]:
         """As `Device.built` names them."""
@@ -103,6 +114,18 @@ class Planner:
             parts += ["flash_sm80"] * bool(self.config.sources("flash/sm80", "*.cu"))
             parts += ["flash_sm90"] * bool(self.hopper_sources)
         return parts
+
+    def _wanted(self, units: list[Unit]) -> list[Unit]:
+        known = dict.fromkeys(unit.instance for unit in units if unit.instance)
+        wanted = self.config.wanted_kernels or known
+        if known and (unknown := [name for name in wanted if name not in known]):
+            raise BuildError(
+                f"TE_ATTN_BUILD_KERNELS holds {unknown[0]!r}; expected some of {', '.join(known)}."
+            )
+        return [unit for unit in units if not unit.instance or unit.instance in wanted]
+
+    def _gencodes(self, targets: Sequence[Target]) -> list[str]:
+        return [_AMPERE_ON_HOPPER_GENCODE] if self.config.as_sm80 else gencode_flags(targets)
 
     def _bindings(self) -> Iterator[Unit]:
         major, minor = self.toolkit.version if self.toolkit else (0, 0)
@@ -120,16 +143,16 @@ class Planner:
         yield from map(self._host, self.config.sources("unfused", "*.cpp"))
         if self.config.targets:
             for source in self.config.sources("unfused", "*.cu"):
-                yield self._cuda(source, *gencode_flags(self.config.targets))
+                yield self._cuda(source, *self._gencodes(self.config.targets))
 
     def _fused(self) -> Iterator[Unit]:
         for source in self.config.sources("fused", "*.cpp"):
-            yield self._host(source, *_FRONTEND_FLAGS, *_include_flags(self.cudnn_includes))
+            yield self._host(source, *_FRONTEND_FLAGS, first_includes=self.cudnn_includes)
         for source in self.config.sources("fused", "*.cu"):
-            yield self._cuda(source, *gencode_flags(self.config.tensor_core_targets))
+            yield self._cuda(source, *self._gencodes(self.config.tensor_core_targets))
 
     def _flash(self) -> Iterator[Unit]:
-        gencodes = gencode_flags(self.config.tensor_core_targets)
+        gencodes = self._gencodes(self.config.tensor_core_targets)
         families = ["-DTE_ATTN_WITH_SM90"] * bool(self.hopper_sources)
         for source in self.config.sources("flash", "*.cpp"):
             yield self._host(source, *families)
@@ -164,9 +187,10 @@ class Planner:
                     instance=f".{dtype}.d{head_qk}",
                 )
 
-    def _host(self, source: Path, *flags: str) -> Unit:
+    def _host(self, source: Path, *flags: str, first_includes: Sequence[Path] = ()) -> Unit:
         extra = shlex.split(os.environ.get("CXXFLAGS", ""))
-        flags = (*self._common(), *_CXX_FLAGS, *_include_flags(self.includes), *flags, *extra)
+        includes = _include_flags([*first_includes, *self.includes])
+        flags = (*self._common(), *_CXX_FLAGS, *includes, *flags, *extra)
         return Unit(source, self.host_folder / source.relative_to("csrc").with_suffix(".o"), flags)
 
     def _cuda(self, source: Path, *flags: str, instance: str = "") -> Unit:

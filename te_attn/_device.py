@@ -5,6 +5,9 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass
 
+# Their code runs nowhere else, and before CUDA 13.2 they run no other GPU's.
+_JETSON_ARCHS = (53, 62, 72, 87, 101)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Device:
@@ -31,6 +34,13 @@ def parts_for(arch: int) -> frozenset[str]:
     serves = {"unfused": True, "fused": arch >= 80, "flash_sm80": arch >= 80}
     serves["flash_sm90"] = arch == 90
     return frozenset(part for part, it_does in serves.items() if it_does)
+
+
+def runs_binary(arch: int, target: int, cuda_version: int) -> bool:
+    """Whether a GPU runs the machine code that a CUDA (13000 for 13.0) made for `target`."""
+    if target in _JETSON_ARCHS or (arch in _JETSON_ARCHS and cuda_version < 13020):
+        return arch == target
+    return arch // 10 == target // 10 and target <= arch
 
 
 def made_up_device(name: str, cudnn_version: int = 91900) -> Device:

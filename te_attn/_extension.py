@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from te_attn._device import Device, parts_for
+from te_attn._device import Device, parts_for, runs_binary
 from te_attn._problem import Problem
 
 # Without the extension the package still imports, and every backend says why it cannot run.
@@ -62,7 +62,8 @@ def describe(device: torch.device) -> Device:
 
 
 def _parts_with_code_for(arch: int) -> frozenset[str]:
-    binary = [target for target in _C.build.binary if target // 10 == arch // 10]
+    cuda = _C.build.cuda_version
+    binary = [target for target in _C.build.binary if runs_binary(arch, target, cuda)]
     targets = [target for target in binary + _C.build.ptx if target <= arch]
     return parts_for(arch) & frozenset().union(*map(parts_for, targets))
 

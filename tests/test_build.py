@@ -1,4 +1,4 @@
-"""The build's decisions, on made-up source trees, drivers and toolkits."""
+"""The build's decisions, on made-up source trees and drivers."""
 
 import shutil
 import subprocess
@@ -6,18 +6,19 @@ import sys
 import tempfile
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from build_support import ROOT, BuildError, dependencies
 from build_support import config as config_module
-from build_support import toolkit as toolkit_module
 from build_support.compile import build_extension, check_hopper_code
 from build_support.config import Config
 from build_support.ptxas import find_faults
 from build_support.targets import Driver, Target, gencode_flags, parse_arch_list
-from build_support.toolkit import NVCC_WHEELS, Toolkit, missing_wheels
+from build_support.toolkit import Toolkit
 from build_support.units import Planner
+from te_attn import _extension
 
 TOOLKIT = Toolkit(Path("/cuda/bin/nvcc"), (13, 0), frozenset({75, 80, 86, 90, 120}), (), ())
 SOURCES = """
@@ -142,28 +143,50 @@ def test_newer_instructions_are_linked_last(tree, monkeypatch, machine, expected
     assert stems[-len(expected) :] == expected
 
 
-def test_wheels_are_asked_for_only_when_needed(tree, monkeypatch):
-    monkeypatch.setattr(toolkit_module, "_in_packages", lambda pattern: [])
-    assert missing_wheels(config_for("", tree), None) == []
-    assert missing_wheels(config_for("7.5", tree), TOOLKIT) == []
-    assert missing_wheels(config_for("7.5", tree), None) == list(NVCC_WHEELS)
-    wheels = missing_wheels(config_for("9.0", tree), TOOLKIT)
-    assert "nvidia-cudnn-frontend==1.28.0" in wheels
-    assert not set(wheels) & set(NVCC_WHEELS)
+def test_amperes_code_can_be_built_for_hopper(tree):
+    planner = Planner(config_for("9.0", tree, as_sm80=True), TOOLKIT)
+    units = planner.units()
+    codes = {flag for unit in units for flag in unit.flags if "gencode" in flag}
+    assert codes == {"-gencode=arch=compute_80,code=sm_90"}
+    assert "flash_sm90" not in planner.built_parts()  # which would start the kernels early
+    assert not {unit.output for unit in units} & {unit.output for unit in plan("9.0", tree).units()}
+    with pytest.raises(BuildError, match="TE_ATTN_BUILD_AS_SM80=1 builds for Hopper alone"):
+        Config.from_environment({"TE_ATTN_BUILD_AS_SM80": "1", "TORCH_CUDA_ARCH_LIST": "8.0"})
 
 
-@pytest.mark.parametrize("toolkit", [TOOLKIT, None])
-def test_a_toolkit_too_new_for_the_driver_stops_the_build(tree, toolkit):
-    config = config_for("7.5", tree, driver=Driver((12, 8), (75,)))
-    with pytest.raises(BuildError, match=r"CUDA 13\.0.*driver runs CUDA 12\.8"):
-        missing_wheels(config, toolkit)
-    assert missing_wheels(config, TOOLKIT._replace(version=(12, 9))) == []
+def test_a_build_may_hold_some_of_the_kernels(tree):
+    def units(*names):
+        return Planner(config_for("9.0", tree, wanted_kernels=names), TOOLKIT).units()
+
+    kept = [unit for unit in units() if "_kernels" not in unit.source.name]
+    kernels = [unit.output.name for unit in units("bf16.d64") if unit not in kept]
+    assert kernels == ["forward_kernels.bf16.d64.o"] * 2 and set(kept) < set(units("bf16.d64"))
+    with pytest.raises(BuildError, match=r"TE_ATTN_BUILD_KERNELS holds 'd64'.* bf16\.d64"):
+        units("d64")
 
 
-@pytest.mark.parametrize("toolkit", [TOOLKIT, None])
-def test_an_architecture_that_nvcc_lacks_stops_the_build(tree, toolkit):
-    with pytest.raises(BuildError, match="cannot compile for sm70"):
-        missing_wheels(config_for("7.0", tree), toolkit)
+def test_the_chosen_cudnn_headers_come_before_the_toolkits(tree):
+    toolkit = TOOLKIT._replace(include_dirs=(Path("/cuda/include"),))
+    units = Planner(config_for("9.0", tree), toolkit, [], [Path("/cudnn")]).units()
+    (flags,) = (unit.flags for unit in units if unit.source.name == "graph.cpp")
+    assert flags.index("-isystem/cudnn") < flags.index("-isystem/cuda/include")
+
+
+@pytest.mark.parametrize(
+    ("binary", "ptx", "cuda_version", "served"),
+    [
+        ([80], [], 13000, [80, 86, 89]),
+        ([80], [], 13020, [80, 86, 87, 89]),
+        ([86], [86], 13000, [86, 87, 89, 90, 100, 101, 103, 120]),
+        ([87], [], 13020, [87]),
+        ([100], [], 12080, [100, 103]),
+    ],
+)
+def test_a_build_serves_the_gpus_that_run_its_code(monkeypatch, binary, ptx, cuda_version, served):
+    build = SimpleNamespace(binary=binary, ptx=ptx, cuda_version=cuda_version)
+    monkeypatch.setattr(_extension, "_C", SimpleNamespace(build=build))
+    archs = (75, 80, 86, 87, 89, 90, 100, 101, 103, 120)
+    assert [arch for arch in archs if _extension._parts_with_code_for(arch)] == served
 
 
 @pytest.mark.parametrize(

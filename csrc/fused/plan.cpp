@@ -11,6 +11,10 @@
 
 #include "common/cuda_check.h"
 
+// With headers of 9.21 or later the frontend gives bands, biases and sinks to another engine, which
+// the guards were not tested with. Older headers keep it from that, whichever library is loaded.
+static_assert(CUDNN_VERSION < 92100, "fused is built with the headers of cuDNN 9.19 or 9.20");
+
 void* cudnn_frontend::cudnn_dlhandle = nullptr;
 
 namespace te_attn::fused {
