@@ -27,6 +27,9 @@ PACKED = {"q_format": "thd", "kv_format": "thd", "padding": "cu_seqlens"}
 BIAS = {"bias_type": "post_scale_bias", "bias_dtype": "bfloat16", "needs_bias_grad": True}
 LONG = {"seq_q": 65536, "seq_kv": 65536}
 WIDE = {"head_qk": 256, "head_v": 256}
+DECODING = {"seq_q": 1, "needs_grad": False}
+FEW_LONG = {"batch": 200, "seq_q": 16384, "seq_kv": 16384, "tokens_q": 65536, "tokens_kv": 65536}
+HEADS_OF_72 = {"heads": 16, "kv_heads": 16, "head_qk": 72, "head_v": 72, **PACKED, **FEW_LONG}
 
 
 def problem(**changes):
@@ -47,7 +50,7 @@ def refusals(arch, changes, **device_changes):
         {"padding": "mask", "window": (-1, 0), **LONG},
         {"kv_heads": 2, "window": (63, 0)},
         {"bias_type": "alibi", "window": (-1, 0)},
-        {"dropout": 0.1},
+        {"dropout": 0.125},
         {"needs_grad": False, **WIDE},
         BIAS,
     ],
@@ -56,7 +59,10 @@ def test_common_problems_are_accepted_from_sm80_up(arch, changes):
     assert refusals(arch, changes) == []
 
 
-@pytest.mark.parametrize("changes", [PACKED, WIDE, {"head_qk": 192}, {"deterministic": True}])
+@pytest.mark.parametrize(
+    "changes",
+    [PACKED, WIDE, {"head_qk": 192}, {"deterministic": True}, {"dropout": 0.1}, {"seq_kv": 1}],
+)
 def test_hopper_accepts_more(changes):
     assert refusals("sm90", changes) == []
 
@@ -72,11 +78,14 @@ def test_hopper_accepts_more(changes):
         ("sm121", {"head_qk": 192, "head_v": 128}, "trains with head sizes up to 128"),
         ("sm89", PACKED, "thd"),
         ("sm120", {"deterministic": True}, "no deterministic backward"),
-        ("sm100", {"dropout": 0.1, **BIAS}, "both dropout and a bias"),
+        ("sm100", {"dropout": 0.125, **BIAS}, "both dropout and a bias"),
         ("sm90", {"dtype": "float32"}, "not float32"),
         ("sm90", {"head_v": 60}, "multiples of 8"),
         ("sm90", {"scale": -1.0}, "positive softmax_scale"),
         ("sm90", {"batch": 70000}, "at most 65535"),
+        ("sm90", {"heads": 65536}, "at most 65535 heads"),
+        ("sm90", {"scale": 1e-50}, "softmax_scale from 1e-30 to 1e+30"),
+        ("sm90", {"softcap": 1e38}, "softcap from 1e-30 to 1e+30"),
         ("sm90", {"returns_lse": True}, "log-sum-exp"),
         ("sm90", {"has_offsets": True, "window": (-1, 0)}, "shard"),
         ("sm90", {"kv_format": "paged"}, "paged"),
@@ -87,6 +96,16 @@ def test_hopper_accepts_more(changes):
         ("sm90", {"bias_type": "alibi", "bottom_right": True, "seq_q": 9}, "from the top left"),
         ("sm90", {"softcap": 5.0, **BIAS}, "wrong under softcap"),
         ("sm90", {"deterministic": True, **LONG}, "128 GiB"),
+        ("sm100", {"deterministic": True, **LONG}, "128 GiB"),
+        ("sm90", HEADS_OF_72, "18 GiB for padded gradients"),
+        ("sm100", HEADS_OF_72 | {"kv_heads": 4}, "54 GiB for padded gradients"),
+        ("sm90", {"head_qk": 256, "head_v": 128}, "known bug with head sizes 256 and 128"),
+        ("sm89", {"padding": "cu_seqlens", **DECODING}, "key-value cache"),
+        ("sm120", {"padding": "cu_seqlens", "bottom_right": True, "seq_q": 9}, "key-value cache"),
+        ("sm100", {"dropout": 0.1}, "multiple of 1/16"),
+        ("sm80", {"seq_kv": 1}, "one key"),
+        ("sm86", {"seq_q": 1, "dropout": 0.5}, "one query with dropout"),
+        ("sm80", {"window": (-1, 0), **WIDE, **DECODING}, "one query with a top-left causal"),
     ],
 )
 def test_each_refusal_gives_its_one_reason(arch, changes, reason):
@@ -100,11 +119,25 @@ def test_each_refusal_gives_its_one_reason(arch, changes, reason):
         (0, {}, "no cuDNN"),
         (91001, {}, "needs cuDNN 9.10.2 or later, and torch has 9.10.1"),
         (91400, {"window": (8, 0), "seq_kv": 2048}, "9.14.0"),
+        (91300, {"dropout": 0.5}, "known bug with dropout"),
     ],
 )
 def test_faulty_versions_of_cudnn_are_refused(version, changes, reason):
     (found,) = refusals("sm90", changes, cudnn_version=version)
     assert reason in found
+
+
+@pytest.mark.parametrize("arch", ["sm90", "sm100", "sm103", "sm110", "sm120"])
+def test_one_query_is_refused_where_cudnn_corrupts_it(arch):
+    faulty = [91900, 92000, 92400, 92500] if arch in ("sm100", "sm103", "sm110") else []
+    versions = (91801, 91900, 92000, 92400, 92401, 92500, 92501, 92600)
+    assert [each for each in versions if refusals(arch, DECODING, cudnn_version=each)] == faulty
+    assert refusals(arch, DECODING | {"seq_q": 2}) == []
+
+
+@pytest.mark.parametrize("changes", [{"head_qk": 80, "head_v": 80}, {"needs_grad": False}])
+def test_packed_sequences_are_not_padded_otherwise(changes):
+    assert refusals("sm90", HEADS_OF_72 | changes) == []
 
 
 @pytest.mark.parametrize("arch", [80, 90])
@@ -150,6 +183,21 @@ def test_a_fault_of_cudnn_is_guarded(name):
     report([failure(GUARDED[name], FUSED)])
 
 
+SINGLE_ROWS = {
+    "one_key": Case(200, 1, kv_heads=2),
+    "one_query_with_dropout": Case(1, 200, dropout=0.1),
+    "one_wide_causal_query": ONE_QUERY.but(mask_type="causal", head_qk=256, head_v=256),
+}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", SINGLE_ROWS)
+def test_hopper_is_right_where_other_gpus_are_refused(name):
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs Hopper")
+    report([failure(SINGLE_ROWS[name], FUSED)])
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("dtype", "low"), [("fp16", -65504), ("bf16", -1e4), ("bf16", -1e8), ("bf16", -1e9)]
@@ -166,12 +214,25 @@ def test_a_failed_plan_gives_only_its_first_cause():
     assert plans._first_reason(log) == "the cause"
 
 
+def order_when_fused_is_fastest(arch, changes):
+    tuned = {"fused": 1.0, "flash": 2.0, "unfused": 3.0}
+    return ranking.rank(problem(**LONG | changes), made_up_device(arch), list(tuned), tuned)
+
+
 @pytest.mark.parametrize("arch", ["sm90", "sm100"])
-def test_dropout_goes_to_flash_even_if_fused_is_faster(arch):
-    large = problem(dropout=0.1, **LONG)
-    tuned = {"fused": 1.0, "flash": 2.0}
-    order, reason = ranking.rank(large, made_up_device(arch), list(tuned), tuned)
-    assert order[0] == "flash" and "dropout" in reason
+@pytest.mark.parametrize(
+    ("changes", "expected", "cause"),
+    [
+        ({"dropout": 0.125}, "flash fused unfused", "dropout"),
+        (HEADS_OF_72 | {"batch": 8}, "flash fused unfused", "memory"),
+        ({"scale": 100.0}, "flash unfused fused", "huge scores"),
+        ({"scale": 100.0, "softcap": 50.0}, "fused flash unfused", "tuned"),
+        ({"scale": 1.0, **WIDE}, "fused flash unfused", "tuned"),
+    ],
+)
+def test_speed_does_not_outweigh_a_weakness_of_cudnn(arch, changes, expected, cause):
+    order, reason = order_when_fused_is_fastest(arch, changes)
+    assert order == expected.split() and cause in reason
 
 
 def attend(q, k, v, backend="fused", **named):

@@ -48,7 +48,7 @@ def is_open(selection: Selection) -> bool:
     if problem.deterministic or problem.is_empty or eligible[0] not in SWITCHES:
         return False
     names = _candidates(problem, eligible)
-    return len(names) > 1 and not ranking.rule_for_flash(problem, names)
+    return len(names) > 1 and not ranking.fixed_order(problem, names)
 
 
 def _candidates(problem: Problem, eligible: tuple[str, ...]) -> list[str]:

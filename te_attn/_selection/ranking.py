@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 
+from te_attn._backends.fused.geometry import pads_packed_gradients
 from te_attn._device import Device
 from te_attn._problem import Problem
 from te_attn._selection import measured
@@ -11,9 +13,12 @@ from te_attn._selection.traits import Traits, count_scores, has_changing_lengths
 
 FLASH_FIRST = ("flash", "fused", "unfused")
 FUSED_FIRST = ("fused", "flash", "unfused")
+FUSED_LAST = ("flash", "unfused", "fused")
 TUNED = "fastest when tuned on this"
 
 _MOST_HOST_BOUND_SCORES = 1 << 20
+# Of the scores of inputs with variance 1. The default scale gives 1, and a scale of 1 at most 16.
+_LARGEST_USUAL_DEVIATION = 64
 # Flash takes a near tie, as it has no plan to build. Odd lengths seldom come twice.
 _TIE, _TIE_AT_ODD_LENGTHS = 0.98, 0.95
 _DOUBT = 0.95  # for each feature after the first, since they were timed only alone
@@ -25,8 +30,8 @@ def rank(
     problem: Problem, device: Device, eligible: Sequence[str], tuned: Timings | None = None
 ) -> tuple[list[str], str]:
     """Two or more built-in backends, fastest first, and the reason for that order."""
-    if reason := rule_for_flash(problem, eligible):
-        return _among(FLASH_FIRST, eligible), reason
+    if fixed := fixed_order(problem, eligible):
+        return _among(fixed[0], eligible), fixed[1]
     default = _among(default_order(device), eligible)
     if tuned and covers(tuned, eligible):
         return _by_time(tuned, default, f"{TUNED} {device.name}")
@@ -48,12 +53,27 @@ def default_order(device: Device) -> tuple[str, ...]:
     return FUSED_FIRST if has_newer_tensor_cores else FLASH_FIRST
 
 
-def rule_for_flash(problem: Problem, eligible: Sequence[str]) -> str:
+def fixed_order(problem: Problem, eligible: Sequence[str]) -> tuple[Sequence[str], str] | None:
+    """An order that no timing may change, and its reason."""
+    if "fused" in eligible and _expects_huge_scores(problem):
+        return FUSED_LAST, "this softmax_scale makes huge scores, at which cuDNN loses precision"
+    reason = _rule_for_flash(problem, eligible)
+    return (FLASH_FIRST, reason) if reason else None
+
+
+def _expects_huge_scores(problem: Problem) -> bool:
+    deviation = problem.scale * math.sqrt(problem.head_qk)
+    return min(deviation, problem.softcap or math.inf) > _LARGEST_USUAL_DEVIATION
+
+
+def _rule_for_flash(problem: Problem, eligible: Sequence[str]) -> str:
     """Why flash beats fused here whatever their kernels' times; empty if it need not."""
     if "flash" not in eligible or "fused" not in eligible:
         return ""
     if problem.dropout:
         return "cuDNN's dropout has been seen to give four query rows one pattern"
+    if pads_packed_gradients(problem):
+        return "at this head size cuDNN's backward takes memory as if no sequence were short"
     if has_changing_lengths(problem):
         return "lengths like these change from call to call, and cuDNN plans for each new size"
     if count_scores(problem) <= _MOST_HOST_BOUND_SCORES:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from te_attn._problem import Problem
 
 TILE = 128  # cuDNN's backward mishandles a partial tile unless it is given the lengths
-MOST_SEQUENCES = 65535  # the batch is an axis of cuDNN's launch grid
+LONGEST_GRID_AXIS = 65535  # the batch and the heads are axes of cuDNN's launch grid
 MOST_DECODED_ROWS = 16
 
 
@@ -60,6 +60,12 @@ def has_ragged_kernels(arch: int) -> bool:
 
 def is_packed(problem: Problem) -> bool:
     return "thd" in (problem.q_format, problem.kv_format)
+
+
+def pads_packed_gradients(problem: Problem) -> bool:
+    """Whether the frontend ignores the count of tokens, and makes room for the longest of each."""
+    is_odd = problem.head_qk % 16 != 0 or problem.head_v % 16 != 0
+    return is_odd and problem.needs_grad and is_packed(problem)
 
 
 def has_bias_operand(problem: Problem) -> bool:
@@ -143,7 +149,7 @@ def geometry_of(problem: Problem, arch: int, backward: bool) -> Geometry:
     ragged, decoding = _is_ragged(problem, arch), is_decoding(problem)
     batch, seq_q, seq_kv = problem.batch, problem.seq_q, problem.seq_kv
     if is_packed(problem):
-        batch = min(bucket(batch, 8), MOST_SEQUENCES)
+        batch = min(bucket(batch, 8), LONGEST_GRID_AXIS)
     if ragged:  # even one query, for which cuDNN skips the statistics of some grouped heads
         seq_q = bucket(seq_q, TILE)
     if ragged or decoding:

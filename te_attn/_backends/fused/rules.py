@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from te_attn._backends.base import Rule
 from te_attn._backends.fused import geometry
+from te_attn._backends.fused.errata import ERRATA
 from te_attn._backends.rules import not_built
 from te_attn._device import Device
 from te_attn._problem import Problem
 
 OLDEST_CUDNN = 91002
 MOST_SCRATCH_BYTES = 8 * 2**30
+_LARGEST_SCALAR = 1e30  # leaves room in float32 for the scores that it multiplies or divides
 
 
 def _version_name(version: int) -> str:
@@ -64,9 +66,18 @@ def positive_scale(problem: Problem, device: Device) -> str | None:
     return None
 
 
-def batch_size(problem: Problem, device: Device) -> str | None:
-    if problem.batch > geometry.MOST_SEQUENCES:
-        return f"cuDNN takes at most {geometry.MOST_SEQUENCES} sequences, not {problem.batch}"
+def float32_scalars(problem: Problem, device: Device) -> str | None:
+    for name, value in (("softmax_scale", problem.scale), ("softcap", problem.softcap)):
+        if value > 0 and not 1 / _LARGEST_SCALAR <= value <= _LARGEST_SCALAR:
+            limits = f"{1 / _LARGEST_SCALAR:.0e} to {_LARGEST_SCALAR:.0e}"
+            return f"cuDNN's float32 takes a {name} from {limits}, not {value}"
+    return None
+
+
+def launch_grid(problem: Problem, device: Device) -> str | None:
+    for name, count in (("sequences", problem.batch), ("heads", problem.heads)):
+        if count > geometry.LONGEST_GRID_AXIS:
+            return f"cuDNN takes at most {geometry.LONGEST_GRID_AXIS} {name}, not {count}"
     return None
 
 
@@ -129,13 +140,19 @@ def softcap_with_bias_gradient(problem: Problem, device: Device) -> str | None:
 
 
 def bounded_memory(problem: Problem, device: Device) -> str | None:
-    stores_scores = problem.needs_bias_grad or (problem.deterministic and device.arch // 10 == 9)
-    if not (problem.needs_grad and stores_scores):
+    if not problem.needs_grad:
         return None
     plan = geometry.geometry_of(problem, device.arch, True)
-    scratch = 2 * plan.batch * plan.heads * plan.seq_q * plan.seq_kv
-    if scratch > MOST_SCRATCH_BYTES:
-        return f"cuDNN's backward would need {scratch / 2**30:.0f} GiB for a value per score"
+    scratch: dict[str, int] = {}  # bytes for each head of each sequence
+    if problem.needs_bias_grad or problem.deterministic:
+        scratch["a value per score"] = 2 * plan.seq_q * plan.seq_kv
+    if geometry.pads_packed_gradients(problem):
+        grouped_keys = plan.seq_kv if plan.heads != plan.kv_heads else 0
+        floats = plan.seq_q * plan.head_qk + grouped_keys * (plan.head_qk + plan.head_v)
+        scratch["padded gradients, as a head size is no multiple of 16"] = 4 * floats
+    total = plan.batch * plan.heads * sum(scratch.values())
+    if total > MOST_SCRATCH_BYTES:
+        return f"cuDNN's backward would need {total / 2**30:.0f} GiB for {' and '.join(scratch)}"
     return None
 
 
@@ -160,12 +177,6 @@ def dropout_with_bias(problem: Problem, device: Device) -> str | None:
     return None
 
 
-def sound_window(problem: Problem, device: Device) -> str | None:
-    if device.cudnn_version == 91400 and problem.window[0] >= 0 and problem.seq_kv > 1024:
-        return "cuDNN 9.14.0 computes windows wrongly over more than 1024 keys; upgrade it"
-    return None
-
-
 def custom_scores(problem: Problem, device: Device) -> str | None:
     if not geometry.needs_custom_scores(problem):
         return None
@@ -179,7 +190,8 @@ RULES: tuple[Rule, ...] = (
     head_size,
     backward_head_size,
     positive_scale,
-    batch_size,
+    float32_scalars,
+    launch_grid,
     packed_sequences,
     unpaged_keys,
     whole_sequences,
@@ -191,6 +203,6 @@ RULES: tuple[Rule, ...] = (
     bounded_memory,
     determinism,
     dropout_with_bias,
-    sound_window,
     custom_scores,
+    *ERRATA,
 )
