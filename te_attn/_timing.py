@@ -33,8 +33,10 @@ def device_time(call: Callable[[], object], device: torch.device, calls: int) ->
     if device.type != "cuda":
         return host_time(call, device, calls)
     cache_size = torch.cuda.get_device_properties(device).L2_cache_size
-    cache = torch.empty(2 * cache_size, dtype=torch.uint8, device=device)
+    cache = torch.empty(2 * cache_size // 4, dtype=torch.float32, device=device)
     events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(calls)]
+
+    cache.sum()  # its kernel is loaded at first use
 
     # The GPU waits while the host queues every call, so that host time stays out of the figure.
     start = time.perf_counter()
@@ -42,7 +44,7 @@ def device_time(call: Callable[[], object], device: torch.device, calls: int) ->
     head_start = min(1.5 * calls * (time.perf_counter() - start + 1e-4), _LONGEST_HEAD_START)
     torch.cuda._sleep(int(head_start * _SLEEP_CYCLES_PER_SECOND))
     for begin, end in events:
-        cache.zero_()
+        cache.sum()  # writing it would leave dirty lines for the call to write back
         begin.record()
         call()
         end.record()

@@ -2,13 +2,14 @@
 
 import json
 import math
+import sys
 from dataclasses import replace
 
 import pytest
 import torch
 
 import te_attn
-from te_attn._bench import contestants, report
+from te_attn._bench import activations, contestants, report
 from te_attn._bench.case import Case
 from te_attn._bench.check import Reference, WrongResultError
 from te_attn._bench.entry import Call
@@ -36,6 +37,7 @@ def shrink(row):
         window=min(row.window, 40),
         page_size=min(row.page_size, 32),
         layers=min(row.layers, 1),
+        captured_layer=None,
     )
 
 
@@ -52,6 +54,7 @@ def run(row, names, device=CPU):
 SMALL_ROWS = [
     shrink(row)
     for row in find_rows(["regular", "irregular", "biases", "decode", "step", "random-[01]*"])
+    + find_rows(["peaked", "swin", "perceiver", "speculative", "decode-mla"])
 ]
 
 
@@ -68,6 +71,86 @@ def test_each_kind_of_row_passes_its_check(row):
 def test_gpu_peers_pass_their_check(name):
     measurements = run(small_row(name), ["auto", "fa2"], torch.device("cuda"))
     assert [(m.status, m.note) for m in measurements if not m.microseconds] == []
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["peaked", "swin", "speculative", "decode-mla", "fp32-bert"])
+def test_torchs_kernels_pass_their_check_or_refuse(name):
+    measurements = run(small_row(name), ["efficient", "fa2", "cudnn"], torch.device("cuda"))
+    assert [(m.contestant, m.note) for m in measurements if m.is_fault] == []
+    assert all(m.microseconds for m in measurements if m.contestant == "efficient")
+
+
+@pytest.mark.parametrize("name", ["mistral-window", "packed-docs", "alibi", "gpt-oss-sink"])
+def test_no_backend_of_ours_stands_in_for_a_peer(name, monkeypatch):
+    monkeypatch.setattr(contestants, "DotProductAttention", None)
+    measurements = run(small_row(name), set(contestants.PEERS) - {"flex"})
+    assert {m.status for m in measurements if m.contestant == "cudnn"} == {"refused"}
+    assert not [m for m in measurements if m.is_fault]
+
+
+def test_a_seed_draws_its_own_field_rows():
+    first, again, other = (find_rows(["field-random"], seed) for seed in (7, 7, 8))
+    assert first == again
+    assert not {row.name for row in first} & {row.name for row in other}
+    for row in (row for seed in range(50) for row in find_rows(["field-random"], seed)):
+        assert row.heads % row.kv_heads == 0
+        assert row.batch * max(row.seq_q, row.seq_kv) * row.heads * row.head_qk < 2**32
+
+
+def test_the_selector_is_judged_on_the_kinds_of_the_field_rows():
+    rows = find_rows(["random"])
+    assert any(row.seq_kv < 64 for row in rows)
+    assert any(100 * row.seq_q < row.seq_kv for row in rows)
+    assert any(row.head_qk % 16 for row in rows)
+    assert any(row.query_gain > 1 for row in rows)
+
+
+@pytest.fixture
+def no_model(tmp_path, monkeypatch):
+    monkeypatch.setenv("TE_ATTN_CACHE_DIR", str(tmp_path))
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    activations._capture.cache_clear()
+
+
+def test_real_rows_are_skipped_with_a_reason_without_the_model(no_model, capsys):
+    assert main(["bench", "real-late", "--device", "cpu", "-c", "auto"]) == 0
+    assert "auto skipped: needs transformers and the model" in capsys.readouterr().out
+
+
+def test_captured_activations_are_kept_and_fill_every_sequence(no_model, monkeypatch):
+    qkv = [torch.randn(160, heads, 64).bfloat16() for heads in (4, 2, 2)]
+    with monkeypatch.context() as patch:
+        patch.setattr(activations, "_capture", lambda: {2: qkv})
+        activations.activations(2)
+    case = Case(replace(small_row("real-early"), captured_layer=2), CPU)
+    for batch, captured in zip((case.q, case.k, case.v), qkv, strict=True):
+        assert torch.equal(batch, captured.expand(3, -1, -1, -1))
+
+
+@pytest.mark.hub
+def test_the_model_gives_activations_of_the_real_rows_sizes(tmp_path, monkeypatch):
+    monkeypatch.setenv("TE_ATTN_CACHE_DIR", str(tmp_path))
+    (row,) = find_rows(["real-late"])
+    try:
+        case = Case(replace(row, batch=1), CPU)
+    except activations.NoActivationsError as error:
+        pytest.skip(str(error))
+    assert case.q.shape == (1, row.seq_q, row.heads, row.head_qk)
+    assert case.k.shape == case.v.shape == (1, row.seq_kv, row.kv_heads, row.head_qk)
+
+
+def test_rows_are_measured_once_each_by_several_processes(tmp_path, monkeypatch):
+    rows = [small_row(name) for name in ("gpt3-5b", "swin", "speculative")]
+    monkeypatch.setattr("te_attn._cli.shape.find_rows", lambda *_: rows)
+    monkeypatch.setattr(Session, "run", None)  # in this process alone
+    path = tmp_path / "run.json"
+    main(["bench", "--device", "cpu", "-c", "auto,sdpa", "--jobs", "2", "--json", str(path)])
+    measurements = Results.load(path).measurements
+    assert sorted((m.row, m.mode, m.contestant) for m in measurements) == sorted(
+        (row.name, mode, name) for row in rows for mode in row.modes for name in ("auto", "sdpa")
+    )
+    assert all(len(m.rounds) == 3 for m in measurements)
 
 
 @pytest.mark.parametrize("row", SMALL_ROWS, ids=lambda row: row.name)

@@ -9,6 +9,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from te_attn._bench.activations import activations
 from te_attn._bench.workload import Workload
 from te_attn._ops import default_slopes
 
@@ -25,12 +26,20 @@ class Case:
         self.scale = row.head_qk**-0.5
         self._generator = torch.Generator(device).manual_seed(0)
 
-        if row.packed_qkv:
+        if row.captured_layer is not None:
+            self.q, self.k, self.v = (
+                tensor.to(device, self.dtype).repeat(row.batch, 1, 1, 1)
+                for tensor in activations(row.captured_layer)
+            )
+        elif row.packed_qkv:
             self.q, self.k, self.v = self._rows(row.seq_q, 3, row.heads, row.head_qk).unbind(-3)
         else:
             self.q = self._rows(row.seq_q, row.heads, row.head_qk)
             self.k = self._rows(row.seq_kv, row.kv_heads, row.head_qk)
             self.v = self._rows(row.seq_kv, row.kv_heads, row.head_v)
+        if row.values_in_keys:
+            self.v = self.k[..., : row.head_v]
+        self.q *= row.query_gain
         self.dout = self._rows(row.seq_q, row.heads, row.head_v)
 
         self.starts = [0, *itertools.accumulate(row.lengths)]

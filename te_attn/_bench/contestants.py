@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import tempfile
 from collections.abc import Callable
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import torch
@@ -80,21 +80,11 @@ def _flash_sm80(case: Case) -> Entry:
 
 
 def _tuned(case: Case) -> Entry:
-    """Autotuned, with a cache that lasts as long as this process."""
-    variables = {"TE_ATTN_AUTOTUNE": "1", "TE_ATTN_CACHE_DIR": _scratch_cache().name}
-    return ours(None, case)._replace(context=partial(environment, **variables))
-
-
-@cache
-def _scratch_cache() -> tempfile.TemporaryDirectory[str]:
-    return tempfile.TemporaryDirectory(prefix="te_attn-")
-
-
-def _cudnn(case: Case) -> Entry:
-    """Through torch. For what SDPA cannot express, our fused backend drives the same library."""
-    if case.workload.features <= peers.CUDNN_FEATURES:
-        return peers.cudnn(case)
-    return ours("fused", case)._replace(note=lambda: "via fused")
+    """Autotuned afresh, with a cache that lasts as long as the entry."""
+    folder = tempfile.TemporaryDirectory(prefix="te_attn-")
+    return ours(None, case)._replace(
+        context=lambda: environment(TE_ATTN_AUTOTUNE="1", TE_ATTN_CACHE_DIR=folder.name)
+    )
 
 
 OURS: dict[str, Callable[[Case], Entry]] = {
@@ -106,8 +96,9 @@ OURS: dict[str, Callable[[Case], Entry]] = {
     "unfused": partial(ours, "unfused"),
 }
 PEERS: dict[str, Callable[[Case], Entry]] = {
-    "cudnn": _cudnn,
+    "cudnn": peers.cudnn,
     "fa2": peers.fa2,
+    "efficient": peers.efficient,
     "fa4": peers.fa4,
     "flex": peers.flex,
     "sdpa": peers.sdpa,

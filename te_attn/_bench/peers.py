@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import math
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -16,9 +18,11 @@ from torch.nn.functional import scaled_dot_product_attention
 from te_attn._bench.case import Case
 from te_attn._bench.entry import Entry, UnsupportedError
 
-CUDNN_FEATURES = {"top-left diagonal", "dropout", "mask", "unequal head sizes"}
+_SDPA_FEATURES = {"top-left diagonal", "dropout", "mask", "unequal head sizes", "bias"}
+_SDPA_REFUSALS = ("No available kernel", "No viable backend", "No execution plans")
 _FLASH_FEATURES = {"bottom-right diagonal", "window", "thd", "determinism"}
 _HEADS_FIRST = (1, 2)
+_MOST_FLEX_KERNELS = 4096
 
 
 def _require(case: Case, features: set[str], gpu: bool = False) -> None:
@@ -26,6 +30,14 @@ def _require(case: Case, features: set[str], gpu: bool = False) -> None:
         raise UnsupportedError("needs a GPU")
     if missing := case.workload.features - features:
         raise UnsupportedError(f"does not offer {', '.join(sorted(missing))}")
+
+
+def _require_flash_sizes(case: Case) -> None:
+    row = case.workload
+    if case.dtype.itemsize != 2:
+        raise UnsupportedError(f"does not offer {row.dtype}")
+    if any(head > 256 or head % 8 for head in (row.head_qk, row.head_v)):
+        raise UnsupportedError("needs head sizes that are multiples of 8, up to 256")
 
 
 def _visible(case: Case) -> Tensor:
@@ -38,32 +50,80 @@ def sdpa(case: Case) -> Entry:
     """torch's own choice of kernel. Anything but a causal mask is a tensor made beforehand."""
     row = case.workload
     needs_mask = {"mask", "window", "bottom-right diagonal"}
-    takes_bias = row.mask_type == "no_mask" and row.bias_type == "post_scale_bias"
     if row.float32_bias and row.dtype != "float32":
         raise UnsupportedError("does not offer a float32 bias")
-    _require(case, CUDNN_FEATURES | needs_mask | {"determinism", *["bias"] * takes_bias})
+    if case.bias is not None and (row.mask_type, row.bias_type) != ("no_mask", "post_scale_bias"):
+        raise UnsupportedError("does not offer a bias before the scale, or beside a mask")
+    _require(case, _SDPA_FEATURES | needs_mask | {"determinism"})
     mask = case.bias
     if row.features & needs_mask:
         mask = torch.where(_visible(case), 0.0, -math.inf).to(case.dtype)[None, None]
-    attend = partial(
-        scaled_dot_product_attention,
-        attn_mask=mask,
-        dropout_p=row.dropout,
-        is_causal=row.causal and mask is None,
-        enable_gqa=row.heads != row.kv_heads,
-    )
+    fixed_mask = None if mask is None else mask.detach()  # cuDNN refuses one that has a gradient
+
+    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        return scaled_dot_product_attention(
+            q,
+            k,
+            v,
+            attn_mask=mask if q.requires_grad else fixed_mask,
+            dropout_p=row.dropout,
+            is_causal=row.causal and mask is None,
+            enable_gqa=q.size(1) != k.size(1),
+        )
+
     return Entry(attend, _HEADS_FIRST, case.trainable)
 
 
 def cudnn(case: Case) -> Entry:
-    _require(case, CUDNN_FEATURES, gpu=True)
-    return sdpa(case)._replace(context=partial(sdpa_kernel, SDPBackend.CUDNN_ATTENTION))
+    """As far as SDPA reaches: cuDNN's own windows, lengths and other diagonal are beyond it."""
+    _require(case, _SDPA_FEATURES, gpu=True)
+    return _confined_to(SDPBackend.CUDNN_ATTENTION, sdpa(case))
+
+
+def efficient(case: Case) -> Entry:
+    """torch's memory-efficient kernel, which has no grouped heads of its own."""
+    from torch.nn.attention.bias import causal_lower_right
+
+    row = case.workload
+    _require(case, row.features, gpu=True)
+    entry = sdpa(case)
+    kernel, group = entry.attend, row.heads // row.kv_heads
+    if row.features == {"bottom-right diagonal"}:
+        diagonal = causal_lower_right(row.seq_q, row.seq_kv)
+        kernel = partial(scaled_dot_product_attention, attn_mask=diagonal)
+
+    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        if group == 1:
+            return kernel(q, k, v)
+        if row.seq_q == 1 and row.mask_type == "no_mask" and case.bias is None:
+            return kernel(q.reshape(row.batch, row.kv_heads, group, -1), k, v)
+        return kernel(q, k.repeat_interleave(group, 1), v.repeat_interleave(group, 1))
+
+    return _confined_to(SDPBackend.EFFICIENT_ATTENTION, entry._replace(attend=attend))
+
+
+def _confined_to(backend: SDPBackend, entry: Entry) -> Entry:
+    """SDPA with one kernel. It refuses a call by warning of each reason, and then raising."""
+
+    @contextlib.contextmanager
+    def context() -> Iterator[None]:
+        with sdpa_kernel(backend), warnings.catch_warnings():
+            warnings.simplefilter("ignore", UserWarning)
+            try:
+                yield
+            except RuntimeError as error:
+                if any(refusal in str(error) for refusal in _SDPA_REFUSALS):
+                    raise UnsupportedError("torch has no such kernel for this call") from error
+                raise
+
+    return entry._replace(context=context)
 
 
 def fa2(case: Case) -> Entry:
     """The FlashAttention-2 kernels inside torch."""
     row = case.workload
     _require(case, _FLASH_FEATURES | {"dropout"}, gpu=True)
+    _require_flash_sizes(case)
     cu_seqlens = case.cu_seqlens if row.format == "thd" else None
     rest = (cu_seqlens, cu_seqlens, row.seq_q, row.seq_kv, row.dropout, row.causal, False)
     window = {"window_size_left": row.window, "window_size_right": 0} if row.window >= 0 else {}
@@ -75,6 +135,7 @@ def fa4(case: Case) -> Entry:
     row = case.workload
     extras = {"padding", "softcap", "sink", "unequal head sizes"}
     _require(case, _FLASH_FEATURES | extras, gpu=True)
+    _require_flash_sizes(case)
     try:
         cute = importlib.import_module("flash_attn.cute")
     except ImportError as error:
@@ -138,9 +199,14 @@ def flex(case: Case) -> Entry:
             out = flex_attention(q, k, v, **options)  # type: ignore[assignment]
         return out[0] if packed else out
 
-    torch.compiler.reset()  # or the rows before this one would use up the limit on recompiling
+    # Every row compiles the same function again.
+    limits = {
+        "recompile_limit": _MOST_FLEX_KERNELS,
+        "accumulated_recompile_limit": _MOST_FLEX_KERNELS,
+    }
+    context = partial(torch._dynamo.config.patch, limits)
     compiled = torch.compile(attend, dynamic=False, fullgraph=True)
-    return Entry(compiled, (0, 1) if packed else _HEADS_FIRST, case.trainable)
+    return Entry(compiled, (0, 1) if packed else _HEADS_FIRST, case.trainable, context)
 
 
 def _flex_mask(case: Case) -> Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]:

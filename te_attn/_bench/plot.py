@@ -11,7 +11,7 @@ from te_attn._bench.results import Results
 
 # Ours are blue, in the order of CONTESTANTS.
 _COLORS = ["#08306b", "#3f4fa8", "#1f6fd0", "#6baed6", "#17a2a8", "#b7d4ea"]
-_COLORS += ["#76b900", "#f2b134", "#d1495b", "#9467bd", "#ee7f2d", "#8c8c8c"]
+_COLORS += ["#76b900", "#f2b134", "#8c564b", "#d1495b", "#9467bd", "#ee7f2d", "#8c8c8c"]
 _COLOR_OF = dict(zip(CONTESTANTS, _COLORS, strict=True))
 
 

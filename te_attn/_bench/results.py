@@ -17,7 +17,8 @@ class Measurement:
     group: str
     mode: str
     contestant: str
-    status: str = "ok"  # or "refused", "wrong", "failed", or "crashed" if it took the GPU context
+    # Or "refused", "skipped" for want of data, "wrong", "failed", or "crashed" if it took the GPU.
+    status: str = "ok"
     note: str = ""
     flops: float = 0.0
     error: float | None = None  # relative to the reference's norm
@@ -27,7 +28,7 @@ class Measurement:
 
     @property
     def is_fault(self) -> bool:
-        return self.status not in ("ok", "refused")
+        return self.status not in ("ok", "refused", "skipped")
 
 
 @dataclass

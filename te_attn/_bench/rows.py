@@ -9,22 +9,13 @@ import random
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 from te_attn._arguments.options import MASK_TYPES
-from te_attn._bench.workload import Workload
+from te_attn._bench.field import draw_field_rows, field_rows, wide_rows
+from te_attn._bench.workload import Workload, make_row
 
 _PACKED_TOKENS = 32768
 _MASKS = {"full": "no_mask", "causal": "causal"}
-
-
-def _row(
-    group: str, name: str, batch: int, seq: int, heads: tuple[int, int], head: int, **features: Any
-) -> Workload:
-    sizes: dict[str, Any] = {"seq_q": seq, "seq_kv": seq, "head_qk": head, "head_v": head}
-    return Workload(
-        name=name, group=group, batch=batch, heads=heads[0], kv_heads=heads[1], **sizes | features
-    )
 
 
 def _packed(group: str, name: str, draw: Callable[[random.Random], float]) -> Workload:
@@ -33,14 +24,16 @@ def _packed(group: str, name: str, draw: Callable[[random.Random], float]) -> Wo
     while room := _PACKED_TOKENS - sum(lengths):
         lengths.append(min(int(draw(rng)), room))
     packing = {"format": "thd", "mask_type": "padding_causal", "lengths": tuple(lengths)}
-    return _row(group, name, len(lengths), max(lengths), (32, 8), 128, **packing)
+    return make_row(group, name, len(lengths), max(lengths), (32, 8), 128, **packing)
 
 
 def _dense() -> Iterator[Workload]:
     """16384 tokens and a hidden size of 2048, as in the FlashAttention papers."""
     for head, mask, seq in itertools.product((64, 128, 256), _MASKS, (1024, 4096, 16384)):
         name, heads = f"d{head}-s{seq // 1024}k-{mask}", 2048 // head
-        yield _row("dense", name, 16384 // seq, seq, (heads, heads), head, mask_type=_MASKS[mask])
+        yield make_row(
+            "dense", name, 16384 // seq, seq, (heads, heads), head, mask_type=_MASKS[mask]
+        )
 
 
 def _short() -> Iterator[Workload]:
@@ -49,11 +42,11 @@ def _short() -> Iterator[Workload]:
         (64, 128, 256), _MASKS, ((32, 256), (1, 1024))
     ):
         name = f"short-d{head}-{batch}x{seq}-{mask}"
-        yield _row("short", name, batch, seq, (16, 16), head, mask_type=_MASKS[mask])
+        yield make_row("short", name, batch, seq, (16, 16), head, mask_type=_MASKS[mask])
 
 
 def _regular() -> Iterator[Workload]:
-    row = partial(_row, "regular")
+    row = partial(make_row, "regular")
     yield row("gpt3-5b", 4, 2048, (32, 32), 128)
     yield row("llama3-8b", 2, 8192, (32, 8), 128)
     yield row("llama3-deterministic", 2, 8192, (32, 8), 128, deterministic=True)
@@ -65,7 +58,7 @@ def _regular() -> Iterator[Workload]:
 
 
 def _irregular() -> Iterator[Workload]:
-    row = partial(_row, "irregular")
+    row = partial(make_row, "irregular")
     lengths = tuple(random.Random(0).choices(range(64, 513), k=64))
     yield _packed("irregular", "packed-short", lambda rng: rng.randint(16, 256))
     yield row("bert-padded", 64, 512, (16, 16), 64, mask_type="padding", lengths=lengths)
@@ -79,7 +72,7 @@ def _irregular() -> Iterator[Workload]:
 
 def _biases() -> Iterator[Workload]:
     """The t5-bias row, changed in one way at a time."""
-    row = partial(_row, "biases", batch=8, seq=2048, heads=(16, 16), head=64)
+    row = partial(make_row, "biases", batch=8, seq=2048, heads=(16, 16), head=64)
     row = partial(row, mask_type="no_mask", bias_type="post_scale_bias")
     yield row("bias-d128", head=128)
     yield row("bias-dropout", dropout=0.1)
@@ -91,21 +84,21 @@ def _biases() -> Iterator[Workload]:
 def _decode() -> Iterator[Workload]:
     for batch, keys in ((32, 8192), (1, 65536)):
         step = {"seq_q": 1, "mask_type": "no_mask", "modes": ("forward",)}
-        row = _row("decode", f"decode-b{batch}", batch, keys, (32, 8), 128, **step)
+        row = make_row("decode", f"decode-b{batch}", batch, keys, (32, 8), 128, **step)
         yield row
         yield replace(row, name=f"{row.name}-paged", page_size=256)
 
 
 def _step() -> Iterator[Workload]:
-    yield _row("step", "gpt3-5b-step", 4, 2048, (32, 32), 128, layers=4, modes=("train",))
+    yield make_row("step", "gpt3-5b-step", 4, 2048, (32, 32), 128, layers=4, modes=("train",))
 
 
 def _host() -> Iterator[Workload]:
-    yield _row("host", "small-call", 1, 64, (2, 2), 64, host_time=True)
+    yield make_row("host", "small-call", 1, 64, (2, 2), 64, host_time=True)
 
 
 def _cpu() -> Iterator[Workload]:
-    row = partial(_row, "cpu", heads=(12, 12), head=64, dtype="float32")
+    row = partial(make_row, "cpu", heads=(12, 12), head=64, dtype="float32")
     yield row("cpu-s512-causal", 8, 512)
     yield row("cpu-s4k-causal", 1, 4096)
     yield row("cpu-s4k-window", 1, 4096, window=255)
@@ -113,7 +106,13 @@ def _cpu() -> Iterator[Workload]:
 
 def _random() -> Iterator[Workload]:
     """Problems that the ranking was not made from, to see how well the selector chooses."""
-    rng = random.Random(1225)
+    rows = [*_mixed_features(random.Random(1225)), *draw_field_rows(1226)]
+    for index, row in enumerate(rows):
+        mode = row.modes[index % len(row.modes)]
+        yield replace(row, name=f"random-{index:02}", group="random", modes=(mode,))
+
+
+def _mixed_features(rng: random.Random) -> Iterator[Workload]:
     biases = ("no_bias", "post_scale_bias", "no_bias", "alibi", "no_bias", "pre_scale_bias")
     bias_kinds = itertools.cycle([(), ("key",), ("float32",), ("odd",), ("float32", "key", "odd")])
     for index, mask, bias in zip(range(42), itertools.cycle(MASK_TYPES), itertools.cycle(biases)):
@@ -127,9 +126,9 @@ def _random() -> Iterator[Workload]:
         padded = "padding" in mask
         packable = padded and not bias.endswith("scale_bias")
         seq_q = max(8, seq // 32 * 8) if mask == "causal_bottom_right" else seq
-        yield _row(
+        yield make_row(
             "random",
-            f"random-{index:02}",
+            f"mixed-{index}",
             batch,
             seq,
             heads,
@@ -149,29 +148,36 @@ def _random() -> Iterator[Workload]:
 
 
 _KERNELS = ("flash", "fused", "cudnn", "fa2")
+_AGAINST_EVERY_PEER = ("auto", "cudnn", "fa2", "efficient", "fa4", "flex")
 
-# Each group's rows, and who runs them unless the user says.
-GROUPS: dict[str, tuple[Callable[[], Iterator[Workload]], tuple[str, ...]]] = {
-    "dense": (_dense, _KERNELS),
-    "short": (_short, _KERNELS),
-    "regular": (_regular, _KERNELS),
-    "irregular": (_irregular, _KERNELS),
-    "biases": (_biases, ("flash", "fused", "sdpa")),
-    "decode": (_decode, _KERNELS),
-    "step": (_step, ("auto", "sdpa", "plain")),
-    "host": (_host, ("auto", "sdpa")),
-    "random": (_random, ("auto", "tuned", "flash", "fused")),
-    "cpu": (_cpu, ("flash", "sdpa")),
+# Who runs each group's rows, unless the user says.
+GROUPS: dict[str, tuple[str, ...]] = {
+    "field": _AGAINST_EVERY_PEER,
+    "field-random": _AGAINST_EVERY_PEER,
+    "wide": ("auto", "efficient"),
+    "dense": _KERNELS,
+    "short": _KERNELS,
+    "regular": _KERNELS,
+    "irregular": _KERNELS,
+    "biases": ("flash", "fused", "sdpa"),
+    "decode": _KERNELS,
+    "step": ("auto", "sdpa", "plain"),
+    "host": ("auto", "sdpa"),
+    "random": ("auto", "tuned", "flash", "fused"),
+    "cpu": ("flash", "sdpa"),
 }
 
 
-def all_rows() -> list[Workload]:
-    return [row for rows, _ in GROUPS.values() for row in rows()]
+def all_rows(seed: int = 0) -> list[Workload]:
+    """The seed draws the field-random group."""
+    others = _dense, _short, _regular, _irregular, _biases, _decode, _step, _host, _random, _cpu
+    field = [*field_rows(), *draw_field_rows(seed), *wide_rows()]
+    return field + [row for rows in others for row in rows()]
 
 
-def find_rows(patterns: Sequence[str]) -> list[Workload]:
+def find_rows(patterns: Sequence[str], seed: int = 0) -> list[Workload]:
     """The rows whose group or name matches one of the patterns, in the patterns' order."""
-    rows = all_rows()
+    rows = all_rows(seed)
     found: list[Workload] = []
     for pattern in patterns:
         matches = [

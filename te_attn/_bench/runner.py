@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from te_attn._bench.activations import NoActivationsError
 from te_attn._bench.case import Case
 from te_attn._bench.check import Reference, WrongResultError
 from te_attn._bench.contestants import CONTESTANTS
@@ -32,6 +33,12 @@ class DeviceLostError(Exception):
     """A kernel faulted, so that this process can no longer use the GPU."""
 
 
+class Task(NamedTuple):
+    row: Workload
+    modes: Sequence[str]
+    contestants: Sequence[str]
+
+
 class _Runner(NamedTuple):
     measurement: Measurement
     call: Call
@@ -44,17 +51,30 @@ class Session:
     device: torch.device
     rounds: int = 3
     calls: int = 5
-    announce: Callable[[str], None] = lambda _: None
+    announce: Callable[[str], object] = str
+
+    def missing(
+        self, row: Workload, modes: Sequence[str], contestants: Sequence[str]
+    ) -> dict[str, list[str]]:
+        """For each mode, the contestants that the results do not hold yet."""
+        done = {(m.mode, m.contestant) for m in self.results.measurements if m.row == row.name}
+        return {mode: [name for name in contestants if (mode, name) not in done] for mode in modes}
 
     def run(self, row: Workload, modes: Sequence[str], contestants: Sequence[str]) -> None:
-        """Measure what the results do not hold yet."""
-        done = {(m.mode, m.contestant) for m in self.results.measurements if m.row == row.name}
-        todo = {mode: [name for name in contestants if (mode, name) not in done] for mode in modes}
+        todo = self.missing(row, modes, contestants)
         if not any(todo.values()):
             return
         self.announce(row.name)
         self.results.workloads[row.name] = asdict(row)
-        case = Case(row, self.device)
+        try:
+            case = Case(row, self.device)
+        except NoActivationsError as error:
+            for mode, names in todo.items():
+                for name in names:
+                    skipped = Measurement(row=row.name, group=row.group, mode=mode, contestant=name)
+                    _record(skipped, "skipped", str(error))
+                    self.results.measurements.append(skipped)
+            return
         reference = Reference(case, with_gradients="train" in modes)
         model = Model(case) if row.layers else None
         with _determinism(row.deterministic):

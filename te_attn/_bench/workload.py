@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 from te_attn._problem import Problem
 
@@ -27,6 +28,11 @@ class Workload:
     packed_qkv: bool = False  # q, k and v are slices of one buffer
     lengths: tuple[int, ...] = ()  # of each sequence, in a padded or thd batch
     page_size: int = 0  # of a paged cache; 0 for an ordinary one
+    values_in_keys: bool = False  # v is the first columns of k, as in a latent cache
+
+    # The data is standard normal, unless these say otherwise.
+    query_gain: float = 1.0  # a large one puts each row's weight on a few keys
+    captured_layer: int | None = None  # every sequence holds this layer's q, k and v on real text
 
     # As DotProductAttention names them. "arbitrary" is causal, and keeps a quarter of the blocks.
     mask_type: str = "causal"
@@ -116,3 +122,12 @@ class Workload:
             needs_bias_grad=train and has_bias and not self.key_bias,
             deterministic=self.deterministic,
         )
+
+
+def make_row(
+    group: str, name: str, batch: int, seq: int, heads: tuple[int, int], head: int, **features: Any
+) -> Workload:
+    sizes: dict[str, Any] = {"seq_q": seq, "seq_kv": seq, "head_qk": head, "head_v": head}
+    return Workload(
+        name=name, group=group, batch=batch, heads=heads[0], kv_heads=heads[1], **sizes | features
+    )

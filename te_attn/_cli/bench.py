@@ -6,7 +6,6 @@ import argparse
 import importlib.util
 import os
 import shlex
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -19,7 +18,8 @@ from te_attn._bench.contestants import CONTESTANTS
 from te_attn._bench.plot import save_plot
 from te_attn._bench.results import Results
 from te_attn._bench.rows import GROUPS, all_rows, find_rows
-from te_attn._bench.runner import DeviceLostError, Session
+from te_attn._bench.runner import DeviceLostError, Session, Task
+from te_attn._bench.workers import measure_in_turns
 from te_attn._bench.workload import MODES, Workload
 from te_attn._cli import shape
 from te_attn._cli.progress import Progress
@@ -30,13 +30,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("rows", nargs="*", help=f"groups ({', '.join(GROUPS)}), row names or globs")
     add("--list", action="store_true", help="name the rows and stop")
+    add("--seed", type=int, default=0, help="draws the field-random rows (default: 0)")
     add("-c", "--contestants", type=_contestants, help=f"some of {','.join(CONTESTANTS)}")
     add("--mode", choices=MODES, help="default: both")
     add("--device", choices=("cuda", "cpu"), help="default: the GPU, if there is one")
     add("--threads", type=shape.positive, help="for the CPU; default: torch's")
     add("--rounds", type=shape.positive, default=3, help="turns of each contestant (default: 3)")
     add("--calls", type=shape.positive, default=5, help="timed calls in a turn (default: 5)")
-    add("--jobs", type=shape.positive, default=1, help="compile in this many processes first")
+    add("--jobs", type=shape.positive, default=1, help="processes that compile at once")
     add("--check-only", action="store_true", help="check the results and time nothing")
 
     add = parser.add_argument_group("output").add_argument
@@ -51,7 +52,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     if arguments.list:
-        print(report.format_table([_describe(row) for row in all_rows()]))
+        print(report.format_table([_describe(row) for row in all_rows(arguments.seed)]))
         return 0
     _check_outputs(arguments)
     results = _load(arguments) if arguments.load else _measure(arguments)
@@ -91,7 +92,7 @@ def _check_outputs(arguments: argparse.Namespace) -> None:
 
 def _load(arguments: argparse.Namespace) -> Results:
     results = Results.load(arguments.load)
-    rows = {row.name for row in find_rows(arguments.rows)}
+    rows = {row.name for row in find_rows(arguments.rows, arguments.seed)}
     results.measurements = [
         measurement
         for measurement in results.measurements
@@ -106,28 +107,46 @@ def _measure(arguments: argparse.Namespace) -> Results:
     device = shape.choose_device(arguments)
     if arguments.threads:
         torch.set_num_threads(arguments.threads)
-    rows = shape.choose_rows(arguments, device, ("dense", "regular", "irregular", "decode"))
+    usual = "dense", "regular", "irregular", "decode"
+    tasks = [
+        Task(
+            row,
+            [mode for mode in row.modes if arguments.mode in (None, mode)],
+            arguments.contestants or _usual_contestants(row, device),
+        )
+        for row in shape.choose_rows(arguments, device, usual, arguments.seed)
+    ]
     results = _start_results(arguments, device)
-    if arguments.jobs > 1 and len(rows) > 1 and not arguments.resume:
-        _compile_in_parallel(arguments, rows, device)
     progress = Progress()
     rounds = 0 if arguments.check_only else arguments.rounds
     session = Session(results, device, rounds, arguments.calls, progress.show)
-    for row in progress.over(rows):
-        modes = [mode for mode in row.modes if arguments.mode in (None, mode)]
+    unstarted = [task for task in tasks if task.row.name not in results.workloads]
+    if arguments.jobs > 1 and len(unstarted) > 1:
+        turns = measure_in_turns(session, unstarted, arguments.jobs)
+        for _ in Progress().over(turns, len(unstarted)):
+            _save(arguments, results)
+    unfinished = [task for task in tasks if any(session.missing(*task).values())]
+    for task in progress.over(unfinished, len(unfinished)):
         try:
-            session.run(row, modes, arguments.contestants or _usual_contestants(row, device))
+            session.run(*task)
         except DeviceLostError as error:
             _restart(arguments, results, error)
-        if arguments.json:
-            results.save(arguments.json)
+        _save(arguments, results)
+    order = {task.row.name: place for place, task in enumerate(tasks)}
+    results.measurements.sort(key=lambda measurement: order.get(measurement.row, -1))
+    _save(arguments, results)
     return results
+
+
+def _save(arguments: argparse.Namespace, results: Results) -> None:
+    if arguments.json:
+        results.save(arguments.json)
 
 
 def _usual_contestants(row: Workload, device: torch.device) -> tuple[str, ...]:
     if row.group in GROUPS:
-        return GROUPS[row.group][1]
-    return GROUPS["dense"][1] if device.type == "cuda" else ("flash", "unfused", "sdpa")
+        return GROUPS[row.group]
+    return GROUPS["dense"] if device.type == "cuda" else ("flash", "unfused", "sdpa")
 
 
 def _start_results(arguments: argparse.Namespace, device: torch.device) -> Results:
@@ -141,27 +160,6 @@ def _start_results(arguments: argparse.Namespace, device: torch.device) -> Resul
     if results.machine != machine:
         raise ValueError(f"{arguments.json} was measured on {report.describe_machine(results)}")
     return results
-
-
-def _compile_in_parallel(
-    arguments: argparse.Namespace, rows: list[Workload], device: torch.device
-) -> None:
-    """cuDNN, Flex and FA4 compile each kind of call at first sight, and keep the result on disk."""
-    os.environ.setdefault("FLASH_ATTENTION_CUTE_DSL_CACHE_ENABLED", "1")
-    command = [sys.executable, "-m", "te_attn", "bench", "--check-only", "--device", device.type]
-    command += ["-c", ",".join(arguments.contestants)] if arguments.contestants else []
-    command += ["--mode", arguments.mode] if arguments.mode else []
-    workers = [
-        subprocess.Popen(
-            [*command, *(row.name for row in rows[first :: arguments.jobs])],
-            env={"TORCHINDUCTOR_COMPILE_THREADS": "1", "OMP_NUM_THREADS": "1", **os.environ},
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,  # whatever fails here fails again below, and is reported
-        )
-        for first in range(min(arguments.jobs, len(rows)))
-    ]
-    for worker in Progress().over(workers):
-        worker.wait()
 
 
 def _restart(arguments: argparse.Namespace, results: Results, error: Exception) -> NoReturn:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import TypeVar
 
 _WIDTH = 24
@@ -18,8 +18,8 @@ class Progress:
         self._done, self._total = 0, 1
         self._start = time.monotonic()
 
-    def over(self, steps: Sequence[T]) -> Iterator[T]:
-        self._total = len(steps)
+    def over(self, steps: Iterable[T], total: int) -> Iterator[T]:
+        self._total = total
         for step in steps:
             yield step
             self._done += 1

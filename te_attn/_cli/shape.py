@@ -70,12 +70,12 @@ def choose_device(arguments: argparse.Namespace) -> torch.device:
 
 
 def choose_rows(
-    arguments: argparse.Namespace, device: torch.device, usual: Sequence[str]
+    arguments: argparse.Namespace, device: torch.device, usual: Sequence[str], seed: int = 0
 ) -> list[Workload]:
     """The shape that the flags give, else the rows that are named, else the usual ones."""
     on_gpu = device.type == "cuda"
     if not any(name in arguments for name in _FLAGS):
-        rows = find_rows(arguments.rows or (usual if on_gpu else ["cpu"]))
+        rows = find_rows(arguments.rows or (usual if on_gpu else ["cpu"]), seed)
         large = [row.name for row in rows if row.group not in ("cpu", "host")]
         if large and not on_gpu and not arguments.device:
             raise ValueError(f"{large[0]} is sized for a GPU; add --device cpu to run it anyway")

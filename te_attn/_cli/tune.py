@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 
 from te_attn import _extension
+from te_attn._bench.activations import NoActivationsError
 from te_attn._bench.case import Case
 from te_attn._bench.contestants import ours
 from te_attn._bench.entry import Call, environment
@@ -56,7 +57,7 @@ def run(arguments: argparse.Namespace) -> int:
     lines = [["row", "mode", "choice", "reason"]]
     progress = Progress()
     rows = shape.choose_rows(arguments, device, _USUAL_GROUPS)
-    for row in progress.over(rows):
+    for row in progress.over(rows, len(rows)):
         progress.show(row.name)
         if not row.deterministic:
             lines += _tune(row, device)
@@ -66,7 +67,11 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _tune(row: Workload, device: torch.device) -> Iterator[list[str]]:
-    case = Case(row, device)
+    try:
+        case = Case(row, device)
+    except NoActivationsError as error:
+        yield [row.name, "", "skipped", str(error)]
+        return
     for mode in row.modes:
         call = Call(case, ours(None, case), train=mode == "train")
         with environment(TE_ATTN_AUTOTUNE="1"), call.context():

@@ -29,15 +29,19 @@ _FORMAT = 1
 _known: dict[tuple[Path, str], Timings] = {}
 
 
+def cache_root() -> Path:
+    base = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return Path(os.environ.get("TE_ATTN_CACHE_DIR") or Path(base, "te_attn"))
+
+
 def cache_folder(device: Device) -> Path:
     """One for each kind of device, version of cuDNN and version of te_attn."""
-    base = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    root = Path(os.environ.get("TE_ATTN_CACHE_DIR") or Path(base, "te_attn"))
     if device.kind == "cuda":
         hardware = f"{device.name}-{device.multiprocessors}sms-cudnn{device.cudnn_version}"
     else:
         hardware = f"cpu-{torch.backends.cpu.get_cpu_capability()}-{torch.get_num_threads()}threads"
-    return root / f"tuning-v{_FORMAT}" / re.sub(r"[^\w.]+", "-", f"{hardware}-te_attn{__version__}")
+    name = re.sub(r"[^\w.]+", "-", f"{hardware}-te_attn{__version__}")
+    return cache_root() / f"tuning-v{_FORMAT}" / name
 
 
 def bucket_of(problem: Problem) -> str:
