@@ -24,14 +24,21 @@ from harness.case import DTYPES
 from harness.draw import SCALE, SEED
 from harness.dropout import distinct_rows, recover_keep
 from harness.ranks import Ranks
-from harness.sharded import draw_divisible, group_for, pairs, sharded_attention
-from harness.verdict import refusal, report
+from harness.sharded import (
+    MODES,
+    check_sharded,
+    draw_divisible,
+    essentials,
+    group_for,
+    pairs,
+    sharded_attention,
+)
+from harness.verdict import report
 from te_attn import context_parallel
 from te_attn._backends.base import Outputs
 from te_attn._parallel.group import Group
 from te_attn._parallel.merge import Merge
 
-MODES = ["p2p", "all_gather", "a2a", "a2a+p2p"]
 every_mode = pytest.mark.parametrize("mode", MODES)
 both_sizes = pytest.mark.parametrize("size", [2, 4])
 
@@ -44,37 +51,9 @@ def ranks():
         each.close()
 
 
-def on_rank_judge(cases, target, mode):
-    """For each case, what is wrong with it or an empty string."""
-    lines = []
-    for case in cases:
-        try:
-            lines.append(failure(case, target, attention=sharded_attention(case, mode)))
-        except te_attn.NoBackendError as error:
-            lines.append(refusal(case, target, error))
-    return [line and f"{mode} {line}" for line in lines]
-
-
-def check(ranks, cases, target, mode):
-    results = ranks.run(on_rank_judge, cases, target, mode)
-    report(dict.fromkeys(line for lines in results for line in lines))
-
-
 def drawn(count, mode, size, *settings):
     random = Random(f"{SEED} {mode} {size} {settings}")
     return [draw_divisible(random, mode, size, *settings) for _ in range(round(count * SCALE))]
-
-
-def essentials(size, **settings):
-    """What Transformer Engine's users rely on, which no backend may decline."""
-    return [
-        Case(256, 256, kv_heads=2, mask_type="causal", max_logit=True, **settings),
-        Case(128, 256, format="sbhd", bias_type="post_scale_bias", bias_axes="1hqk", **settings),
-        Case(128, 128, mask_type="causal", dropout=0.2, **settings),
-        packed([130, 0, 57], kv_heads=1, gap=2 * size, softmax_type="learnable", **settings),
-        # With two ranks, one holds nothing but padding of the second sequence.
-        packed([7, 1], gap=2 * size, **settings),
-    ]
 
 
 @every_mode
@@ -85,13 +64,15 @@ def test_drawn_problems(ranks, size, mode):
         (targets.FLASH_CPU, ["fp32", "fp32", "bf16"], 24),
         (targets.UNFUSED_CPU, ["fp64"], 12),
     ):
-        check(ranks[size], drawn(count, mode, size, sizes, dtypes, 90), target, mode)
+        check_sharded(ranks[size], drawn(count, mode, size, sizes, dtypes, 90), target, mode)
 
 
 @every_mode
 @both_sizes
 def test_essentials(ranks, size, mode):
-    check(ranks[size], essentials(size, dtype="fp32", head_qk=8, head_v=8), targets.AUTO_CPU, mode)
+    check_sharded(
+        ranks[size], essentials(size, dtype="fp32", head_qk=8, head_v=8), targets.AUTO_CPU, mode
+    )
 
 
 @targets.on([targets.SM90, targets.SM80, targets.FUSED])
@@ -101,7 +82,7 @@ def test_two_processes_share_a_gpu(ranks, target):
         cases = essentials(2)
         if target is not targets.FUSED:  # which shifts no diagonal, and takes a second to plan each
             cases += drawn(8, mode, 2, [(64, 64), (128, 128), (192, 128)], ["bf16"], 900)
-        check(ranks[2], cases, target, mode)
+        check_sharded(ranks[2], cases, target, mode)
         assert all(ranks[2].run(on_rank_compare_patterns, target, mode))
 
 
@@ -147,14 +128,14 @@ def test_every_edge_of_a_window(ranks):
     cases = [base.but(window=(left, right)) for left in range(8) for right in (0, 7 - left)]
     thd = packed([24, 8, 13], gap=8, heads=1, kv_heads=1, dtype="fp32")
     cases += [thd.but(window=(left, 0)) for left in range(8)]
-    check(ranks[4], cases, targets.FLASH_CPU, "p2p")
+    check_sharded(ranks[4], cases, targets.FLASH_CPU, "p2p")
 
 
 @every_mode
 def test_empty_tensors(ranks, mode):
     causal = Case(8, 16, mask_type="causal_bottom_right", max_logit=True, dtype="fp32")
     cases = [causal.but(batch=0), causal, causal.but(seq_q=0), causal.but(seq_kv=0)]
-    check(ranks[4], [*cases, packed([0, 0], gap=8)], targets.AUTO_CPU, mode)
+    check_sharded(ranks[4], [*cases, packed([0, 0], gap=8)], targets.AUTO_CPU, mode)
 
 
 def on_rank_judge_extreme_bias(target):
@@ -279,7 +260,7 @@ def test_data_parallel_wrappers(ranks, wrapper):
 
 @contextmanager
 def no_communication():
-    names = ("batch_isend_irecv", "all_gather", "all_to_all_single", "all_reduce")
+    names = ("all_gather", "all_to_all_single", "all_reduce")
     with mock.patch.multiple(dist, **dict.fromkeys(names, None)):
         yield
 

@@ -13,6 +13,7 @@ from te_attn._arguments.scalars import choice
 from te_attn._backends.base import Inputs
 from te_attn._ops.higher_order import is_transformed
 from te_attn._options import Options
+from te_attn._parallel.agreement import check_agreement
 from te_attn._parallel.blocks import Blocks
 from te_attn._parallel.blockwise import attend_blockwise, gradient_needs
 from te_attn._parallel.group import Group, read_groups
@@ -37,6 +38,9 @@ def attend_sharded(
     head_group, route = _read_mode(cp_group, comm_type)
     inputs = _ops.canonical(stored, options)._replace(packed_mask=None)
     options = options._replace(packing="")
+    settings, needs = current_settings(options.backend), gradient_needs(inputs)
+    if settings.check_values:
+        check_agreement(inputs, options, comm_type.lower(), read_groups(cp_group))
     _refuse_unsupported(inputs, options, head_group.size)
     ring_size = route.group.size
     likeness = check_lengths(inputs, options.q_format == "thd", head_group.size * ring_size)
@@ -49,7 +53,6 @@ def attend_sharded(
         options, shaped = exchange.options, exchange.scatter(shapes_only=True)
     blocks = Blocks(route.group, shaped, options, likeness) if ring_size > 1 else None
     calls = [block[:2] for block in blocks.kinds(shaped)] if blocks else [(shaped, options)]
-    settings, needs = current_settings(options.backend), gradient_needs(inputs)
     for call in calls:  # raises if there is no backend for it
         choose(_ops.describe_problem(*call, *needs, settings), inputs.q.device, settings)
 

@@ -22,21 +22,11 @@ class Group:
         """Start sending to the next rank. The function returned waits for the previous rank's."""
         sent = [self._staged(tensor) for tensor in tensors]
         received = [torch.empty_like(tensor) for tensor in sent]
-        transfers = [
-            dist.P2POp(operation, tensor, group=self.group, group_peer=peer % self.size)
-            for operation, buffers, peer in (
-                (dist.isend, sent, self.rank + 1),
-                (dist.irecv, received, self.rank - 1),
-            )
-            for tensor in buffers
-            if tensor.numel()
-        ]
-        works = dist.batch_isend_irecv(transfers) if transfers else []
+        works = [self._shift(*pair) for pair in zip(sent, received, strict=True) if pair[0].numel()]
         device = tensors[0].device
 
         def arrival() -> list[Tensor]:
             _wait(works)
-            transfers.clear()  # it has kept the sent tensors alive
             return [tensor.to(device) for tensor in received]
 
         return arrival
@@ -57,6 +47,15 @@ class Group:
 
         return arrival
 
+    def gather_text(self, text: str, device: torch.device) -> list[str]:
+        """Every rank's text. torch's all_gather_object would need NumPy."""
+        if self.size == 1:
+            return [text]
+        data = text.encode()
+        longest = int(self.maximum(torch.tensor([len(data)], device=device)))
+        padded = torch.tensor(list(data.ljust(longest)), dtype=torch.uint8, device=device)
+        return [bytes(part.tolist()).decode().rstrip() for (part,) in self.gather([padded])()]
+
     def trade(self, parts: Tensor) -> Tensor:
         """Send `parts[i]` to rank i, and stack what comes back. Differentiable."""
         return _Trade.apply(parts, self) if self.size > 1 else parts
@@ -67,6 +66,18 @@ class Group:
         largest = self._staged(tensor).clone()
         dist.all_reduce(largest, dist.ReduceOp.MAX, self.group)
         return largest.to(tensor.device)
+
+    def _shift(self, sent: Tensor, received: Tensor) -> Any:
+        """A send and a receive, as an all-to-all in which the other parts are empty.
+
+        With isend and irecv, torch would hold both buffers until NCCL's stream had passed them, so
+        memory would grow as far as the host runs ahead. A collective lets go of them at its wait.
+        """
+        sizes_in, sizes_out = [0] * self.size, [0] * self.size
+        sizes_in[self.rank - 1] = sizes_out[(self.rank + 1) % self.size] = sent.numel()
+        return dist.all_to_all_single(
+            received.view(-1), sent.view(-1), sizes_in, sizes_out, self.group, async_op=True
+        )
 
     def _staged(self, tensor: Tensor) -> Tensor:
         """Contiguous, and on the host for gloo, which cannot send from a GPU."""
@@ -88,9 +99,10 @@ class _Trade(torch.autograd.Function):
         return ctx.group.trade(gradient), None
 
 
-def _wait(works: Sequence[Any]) -> None:
-    for work in works:
-        work.wait()
+def _wait(works: list[Any]) -> None:
+    """Empties the list, as a work keeps its tensors alive."""
+    while works:
+        works.pop(0).wait()
 
 
 def read_groups(cp_group: Any) -> list[Group]:

@@ -6,10 +6,12 @@ import torch
 import torch.distributed as dist
 
 import te_attn
-from harness.case import round_up
+from harness.case import Case, packed, round_up
 from harness.draw import draw_case
+from harness.verdict import failure, refusal, report
 from te_attn import context_parallel
 
+MODES = ["p2p", "all_gather", "a2a", "a2a+p2p"]
 SETTINGS = ("attention_dropout", "attention_type", "softmax_scale", "softcap", "return_max_logit")
 
 
@@ -111,3 +113,31 @@ def draw_divisible(random, mode, ranks, head_sizes, dtypes, longest):
         mask_type = case.mask_type.removesuffix("_bottom_right")
         case = case.but(mask_type=mask_type, bottom_right=False)
     return case
+
+
+def on_rank_judge(cases, target, mode):
+    """For each case, what is wrong with it or an empty string."""
+    lines = []
+    for case in cases:
+        try:
+            lines.append(failure(case, target, attention=sharded_attention(case, mode)))
+        except te_attn.NoBackendError as error:
+            lines.append(refusal(case, target, error))
+    return [line and f"{mode} {line}" for line in lines]
+
+
+def check_sharded(ranks, cases, target, mode):
+    results = ranks.run(on_rank_judge, cases, target, mode)
+    report(dict.fromkeys(line for lines in results for line in lines))
+
+
+def essentials(size, **settings):
+    """What Transformer Engine's users rely on, which no backend may decline."""
+    return [
+        Case(256, 256, kv_heads=2, mask_type="causal", max_logit=True, **settings),
+        Case(128, 256, format="sbhd", bias_type="post_scale_bias", bias_axes="1hqk", **settings),
+        Case(128, 128, mask_type="causal", dropout=0.2, **settings),
+        packed([130, 0, 57], kv_heads=1, gap=2 * size, softmax_type="learnable", **settings),
+        # With two ranks, one holds nothing but padding of the second sequence.
+        packed([7, 1], gap=2 * size, **settings),
+    ]
