@@ -57,6 +57,12 @@ def _needs_dispatcher(tensors: tuple[Any, ...]) -> bool:
 
 def _keeps_records(q: Tensor) -> bool:
     """An exported graph outlives its module, and fake tensors do not mix with a real key."""
-    if torch.compiler._is_exporting_flag:  # torch 2.9 traces is_exporting() as always true
+    if _is_exporting():
         return False
     return torch.compiler.is_dynamo_compiling() or (type(q) in forms.ORDINARY and not q.is_meta)
+
+
+def _is_exporting() -> bool:
+    # torch 2.9 traces is_exporting() as always true, and 2.16 no longer has the flag behind it.
+    flag = getattr(torch.compiler, "_is_exporting_flag", None)
+    return torch.compiler.is_exporting() if flag is None else flag
