@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import te_attn
 from harness import Case, check, failure, packed, targets
-from harness.draw import HEAD_SIZES, SCALE, SEED, draw_case
+from harness.draw import HEAD_SIZES, SCALE, SEED, draw_case, draw_long_keys, draw_short
 from harness.verdict import refusal, report
 
 HALF = ["bf16", "fp16"]
@@ -73,6 +73,50 @@ def test_drawn(target, dtypes, count, sizes, kind):
     report(failures)
     exercised = sum(case.has_visible_rows for case in accepted)
     assert exercised >= count * SCALE // 2, f"{target.name} was hardly exercised"
+
+
+# The dtypes of each of our own backends, and how many problems each test below draws for it.
+OWN = [
+    (targets.UNFUSED_CPU, ["fp64", "fp32"], 2),
+    (targets.FLASH_CPU, ["fp32", *HALF], 3),
+    (targets.UNFUSED_GPU, ["fp32", *HALF], 2),
+    (targets.SM90, HALF, 10),
+    (targets.SM80, HALF, 5),
+    *((target, HALF, 2) for target in targets.SM80_SMALL),
+]
+on_own_backends = pytest.mark.parametrize(
+    ("target", "dtypes", "count"), [target.param(*rest) for target, *rest in OWN]
+)
+ANY_SIZE = [size for name in ("d64", "d128", "d192", "d256") for size in HEAD_SIZES[name] * 5]
+ANY_SIZE += HEAD_SIZES["dmixed"]
+
+
+def check_drawn(target, salt, count, draw):
+    random = Random(f"{SEED} {target.name} {salt}")
+    check([draw(random) for _ in range(max(round(count * SCALE), 1))], target)
+
+
+@pytest.mark.parametrize("size", [16, 32, 40, 48, 72, 80, 88, 96, 160, 192])
+@on_own_backends
+def test_head_size(target, dtypes, count, size):
+    def draw(random):
+        return draw_case(random, [(size, size)], dtypes, featured=random.random() < 0.4)
+
+    check_drawn(target, size, count, draw)
+
+
+@on_own_backends
+def test_short_sequences_with_grouped_heads(target, dtypes, count):
+    check_drawn(target, "short", 6 * count, lambda random: draw_short(random, ANY_SIZE, dtypes))
+
+
+@pytest.mark.parametrize("paged", [False, True], ids=["unpaged", "paged"])
+@on_own_backends
+def test_few_queries_over_many_keys(target, dtypes, count, paged):
+    def draw(random):
+        return draw_long_keys(random, ANY_SIZE, dtypes, paged, 2 ** (23 if target.is_gpu else 21))
+
+    check_drawn(target, paged, 3 * count, draw)
 
 
 LENGTHS = {"lengths_q": (200, 77), "lengths_kv": (200, 77)}

@@ -146,17 +146,21 @@ def test_changing_lengths_leave_the_caches_bounded(monkeypatch):
 
 @pytest.mark.gpu
 def test_changing_lengths_build_few_plans():
-    """Decoding, then packed batches, with the choice left to the selector."""
+    """Decoding, then packed batches."""
     q, kv = randn(2, 1, 4, 64, device="cuda"), randn(2, 512, 2, 4, 64, device="cuda")
-    before = build_plan.cache_info().misses
-    with torch.no_grad():
+    before = build_plan.cache_info()
+    with torch.no_grad(), targets.FUSED.active():
         for length in range(1, 513):
             cached = kv[:, :length].contiguous()
             te_attn.attention(q, kv_layer=cached, qkv_format="bshd", attn_mask_type="no_mask")
-    for step in range(200):
-        lengths = torch.tensor([0, 40 + step, 100 + 3 * step], dtype=torch.int32, device="cuda")
-        train(randn(100 + 3 * step, 3, 4, 64, device="cuda"), **thd(lengths, 60 + 2 * step))
-    assert build_plan.cache_info().misses - before <= 32
+    with targets.FUSED.active():
+        for step in range(200):
+            lengths = torch.tensor([0, 40 + step, 100 + 3 * step], dtype=torch.int32, device="cuda")
+            train(randn(100 + 3 * step, 3, 4, 64, device="cuda"), **thd(lengths, 60 + 2 * step))
+    after = build_plan.cache_info()
+    built, reused = after.misses - before.misses, after.hits - before.hits
+    assert built + reused > 0, "cuDNN was never asked for a plan"
+    assert built <= 32
 
 
 def captured(step):

@@ -97,7 +97,7 @@ def test_architecture_decides_whether_there_is_a_fast_path(problem, device):
     if device.kind == "cuda" and device.arch < 80:
         assert eligible == ("unfused",)
     elif device.kind == "cuda":
-        assert fits or "flash" not in eligible
+        assert ("flash" in eligible) == fits
 
 
 @settings(max_examples=60)

@@ -6,13 +6,14 @@ import torch
 
 import te_attn
 from harness.layouts import Side, pack, unpack
+from harness.paging import through_pages
 
 
 class Call:
     """Calling it runs both passes, and gives results named and shaped as the reference's."""
 
     def __init__(self, case, data):
-        self.case = case
+        self.case, self.data = case, data
         self.queries = Side(case, data.real_q, case.lengths_q)
         self.keys = Side(case, data.real_kv, case.lengths_kv)
         stored = self.queries.store(data.q), self.keys.store(data.k), self.keys.store(data.v)
@@ -29,6 +30,8 @@ class Call:
     def raw(self, attention=te_attn.attention):
         """The results in the case's own layout."""
         case = self.case
+        if case.page_size:
+            attention = through_pages(case, self.data, self.queries)
         torch.manual_seed(case.seed)
         returned = attention(*self.arguments, **self.keywords)
         names = ["out"] + ["lse"] * case.lse + ["max_logit"] * case.max_logit
@@ -43,6 +46,11 @@ class Call:
             gradients = [*unpack(case, list(gradients[:count])), *gradients[count:]]
             results.update(zip(["dq", "dk", "dv", *self.parameters], gradients, strict=True))
         return {name: tensor.detach() for name, tensor in results.items()}
+
+    def spoil(self):
+        """Fills the inputs with NaN, so that a later call which still reads them cannot pass."""
+        for tensor in (*self.leaves, *self.upstream.values()):
+            tensor.detach().fill_(torch.nan)
 
     def densify(self, results):
         case = self.case

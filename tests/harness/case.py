@@ -29,6 +29,7 @@ class Case:
     packing: str = ""  # how q, k and v share a buffer: "3hd", "h3d", "2hd" or "h2d"
     declared: bool = False  # the shared buffer is passed as qkv_layer or kv_layer
     memory: str = "dense"  # or "transposed", "sliced", "misaligned", "strided"
+    page_size: int = 0  # if set, keys and values are read from a paged cache
 
     mask_type: str = "no_mask"
     lengths_q: tuple = ()  # real rows of each sequence, if there is padding
@@ -60,6 +61,7 @@ class Case:
     train: bool = True
     deterministic: bool = False
     backward: str = ""  # forces one of flash's algorithms: "one_pass" or "two_pass"
+    values: str = "normal"  # or "peaked", "large", "common_key"
     seed: int = 0
 
     def __repr__(self):
@@ -80,6 +82,14 @@ class Case:
     @property
     def torch_dtype(self):
         return DTYPES[self.dtype]
+
+    @property
+    def softmax_scale(self):
+        return self.head_qk**-0.5 if self.scale is None else self.scale
+
+    @property
+    def bias_scale(self):
+        return self.softmax_scale if self.bias_type == "pre_scale_bias" else 1
 
     @property
     def is_padded(self):

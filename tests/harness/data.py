@@ -5,6 +5,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+# The standard deviation of the scores, at the default scale.
+DEVIATIONS = {"peaked": 8, "large": 300}
+# Trained models' keys share a part that is about this much larger than their spread.
+COMMON_PART = 16
+
 
 @dataclass
 class Data:
@@ -53,6 +58,11 @@ def make_data(case, device):
         data.slopes = normal(*case.shape(case.slope_axes), dtype=torch.float32).abs() / 4
     if case.softmax_type == "learnable":
         data.sink = 2 + 2 * normal(case.heads, dtype=wide)
+    if case.values == "common_key":
+        data.k += COMMON_PART * normal(case.batch, 1, case.kv_heads, case.head_qk)
+    elif case.values != "normal":
+        data.q *= DEVIATIONS[case.values] ** 0.5
+        data.k *= DEVIATIONS[case.values] ** 0.5
     return data
 
 

@@ -11,11 +11,13 @@ HEAD_SIZES = {
     "d128": [(128, 128)],
     "d192": [(192, 128)],
     "d256": [(256, 256)],
-    "dmixed": [(d, d) for d in (8, 16, 32, 40, 72, 80, 96, 136, 160, 192, 200, 248)]
+    "dmixed": [(d, d) for d in (8, 16, 32, 40, 48, 72, 80, 88, 96, 136, 160, 192, 200, 248)]
     + [(64, 128), (128, 64), (96, 32), (256, 64), (32, 256)],
     "dodd": [(1, 1), (7, 7), (20, 20), (59, 59), (100, 36), (64, 3), (111, 111), (250, 255)],
 }
 HEADS = [(1, 1), (2, 2), (2, 1), (3, 3), (3, 1), (4, 2), (6, 2), (8, 1)]
+GROUPED_HEADS = [(2, 1), (3, 1), (4, 2), (6, 2), (7, 1), (8, 1), (8, 2), (16, 1), (16, 4)]
+VALUES = ["normal"] * 3 + ["peaked", "large", "common_key"]
 TILE_SIZES = [16, 64, 80, 96, 128, 128, 176, 192, 256]
 MASK_TYPES = ["no_mask", "causal", "causal_bottom_right"]
 PADDING_MASK_TYPES = ["padding", "padding_causal", "padding_causal_bottom_right"]
@@ -28,11 +30,65 @@ LONGEST = 620
 def draw_case(random, head_sizes, dtypes, featured, longest=LONGEST):
     """A plain case has at most causality, a window and lengths; a featured one has more."""
     features = _draw_features(random) if featured else set()
-    case = _draw_sizes(random, head_sizes, dtypes, longest)
-    case = _draw_visibility(random, case, features)
-    case = _draw_storage(random, case)
+    return _draw_rest(random, _draw_sizes(random, head_sizes, dtypes, longest), features)
+
+
+def draw_short(random, head_sizes, dtypes):
+    """Many sequences of 1 to 64 tokens with grouped heads, several of which fit one tile."""
+    seq_q = random.randint(1, random.choice([4, 16, 64]))
+    seq_kv = random.randint(1, 64) if _chance(random, 40) else seq_q
+    sizes = (random.randint(1, 24), *random.choice(GROUPED_HEADS), *random.choice(head_sizes))
+    features = _draw_features(random) if _chance(random, 40) else set()
+    case = Case(seq_q, seq_kv, *sizes, dtype=random.choice(dtypes))
+    return _draw_rest(random, case, features, keep_groups=True)
+
+
+def draw_long_keys(random, head_sizes, dtypes, paged, most_scores=2**24):
+    """One to several hundred queries over thousands of keys, as in decoding and chunked prefill."""
+    seq_q = random.randint(1, random.choice([1, 8, 20, 70, 150, 500]))
+    seq_kv = random.randint(1000, random.choice([2100, 4200, 9000]))
+    batch, (heads, kv_heads) = random.randint(1, 4), random.choice(HEADS + GROUPED_HEADS)
+    seq_q = min(seq_q, max(most_scores // (heads * seq_kv), 1))
+    batch = min(batch, max(most_scores // (heads * seq_q * seq_kv), 1))
+    sizes = (batch, heads, kv_heads, *random.choice(head_sizes))
+    case = Case(seq_q, seq_kv, *sizes, dtype=random.choice(dtypes))
+    features = _draw_features(random) - {"dropout"} if _chance(random, 40) else set()
+    if paged:
+        return _draw_pages(random, case, features - {"bias"})
+    case = _draw_rest(random, case, features, keep_groups=True)
+    if _chance(random, 75):  # from the top left, so few queries would see few keys
+        mask_type = case.mask_type.removesuffix("_bottom_right")
+        case = case.but(mask_type=mask_type.replace("causal", "causal_bottom_right"))
+    return case.but(train=_chance(random, 30))
+
+
+def _draw_pages(random, case, features):
+    lengths_q = (case.seq_q, *(random.randint(1, case.seq_q) for _ in range(case.batch - 1)))
+    lengths_kv = (case.seq_kv, *(random.randint(new, case.seq_kv) for new in lengths_q[1:]))
+    case = case.but(
+        page_size=random.choice([1, 7, 16, 16, 32, 48, 64, 128, 256]),
+        format=random.choice(["bshd", "sbhd", "thd"]),
+        mask_type="padding_causal_bottom_right",
+        lengths_q=lengths_q,
+        lengths_kv=lengths_kv,
+        window=(random.randint(0, 2000), 0) if _chance(random, 30) else None,
+        train=False,
+        values=random.choice(VALUES),
+        seed=random.randint(0, 999),
+    )
+    return _with_score_features(random, case, features)
+
+
+def _with_score_features(random, case, features):
     for name in sorted(features & SCORE_FEATURES.keys()):
         case = case.but(**SCORE_FEATURES[name](random))
+    return case
+
+
+def _draw_rest(random, case, features, keep_groups=False):
+    case = _draw_visibility(random, case, features)
+    case = _draw_storage(random, case, keep_groups)
+    case = _with_score_features(random, case, features)
     deterministic = _chance(random, 20)
     return case.but(
         scale=random.choice([None, None, None, 0.02, round(3 * case.head_qk**-0.5, 3)]),
@@ -40,6 +96,7 @@ def draw_case(random, head_sizes, dtypes, featured, longest=LONGEST):
         train=not _chance(random, 10),
         deterministic=deterministic,
         backward="" if deterministic else random.choice(["", "one_pass", "two_pass"]),
+        values=random.choice(VALUES),
         seed=random.randint(0, 999),
     )
 
@@ -119,7 +176,7 @@ def _draw_padding(random, case):
     )
 
 
-def _draw_storage(random, case):
+def _draw_storage(random, case, keep_groups):
     if case.is_padded and case.padding == "cu_seqlens" and _chance(random, 60):
         gap = random.choice([0, 0, 4, 7, 64])
         case = case.but(
@@ -136,7 +193,7 @@ def _draw_storage(random, case):
     packings = ["", ""]
     if case.head_qk == case.head_v:
         packings += ["2hd", "h2d"]
-        if (case.seq_q, case.lengths_q) == (case.seq_kv, case.lengths_kv):
+        if (case.seq_q, case.lengths_q) == (case.seq_kv, case.lengths_kv) and not keep_groups:
             packings += ["3hd", "h3d"] * 2
     if packing := random.choice(packings):
         kv_heads = case.heads if "3" in packing else case.kv_heads

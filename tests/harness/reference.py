@@ -1,30 +1,65 @@
-"""Attention written straight from its definition. It shares no code with te_attn."""
+"""Attention written straight from its definition, in float64. It shares no code with te_attn."""
 
 import math
+from dataclasses import dataclass
 
 import torch
+from torch import Tensor
+
+
+@dataclass
+class Solution:
+    """A case's results by name, and the values on the way to them."""
+
+    results: dict
+    q: Tensor  # [batch, heads, seq, d] with zeros for padding, as are k, v and dout
+    k: Tensor
+    v: Tensor
+    dout: Tensor
+    capped: Tensor  # [batch, heads, seq_q, seq_kv]: the scaled products after softcap
+    bias: Tensor  # what is added to them; it broadcasts
+    scores: Tensor  # their sum, with -inf where a key is not visible
+    probs: Tensor  # before dropout
+    sink_probs: Tensor  # [batch, heads, seq_q, 1], as is lse
+    lse: Tensor
+    dropout: Tensor | float  # the factor of each probability
 
 
 def reference(case, data, keep=None):
-    """Every result of the case in float64, by name. `keep` is the dropout pattern."""
-    return _results(case, data, keep, torch.float64, lambda tensor: tensor)
+    """Every result of the case, by name. `keep` is the dropout pattern."""
+    return solve(case, data, keep).results
 
 
-def naive(case, data, keep=None, variant=0):
-    """The same, as an ordinary implementation in the inputs' precision would give it.
+def solve(case, data, keep=None):
+    leaves = _leaves(case, data)
+    q, k, v = (_by_query_head(case, leaves[name]) for name in "qkv")
+    dout = _by_query_head(case, _cleared(data.dout, data.real_q))
+    capped = case.softmax_scale * (q @ k.mT)
+    if case.softcap:
+        capped = case.softcap * torch.tanh(capped / case.softcap)
+    distance = _distance(case, data)
+    bias = _bias(case, data, leaves.get("bias"), distance)
+    scores = (capped + bias).masked_fill(~_visible(case, data, distance), -math.inf)
+    probs, sink_probs, lse = _softmax(case, scores, leaves.get("sink"))
+    dropout = 1.0 if keep is None else keep.double() / (1 - case.dropout)
 
-    Sums run in float32 and every intermediate matrix is rounded, in both passes. Each variant
-    shifts the grid that it rounds to, as reordering the multiplications would.
-    """
-    stretch = 2 ** (variant * 0.382 % 1)
-
-    def rounded(tensor):
-        if case.dtype == "fp32":  # the sum behind each entry costs about 3 bits, by its order
-            mantissa, exponent = torch.frexp(tensor * stretch)
-            return torch.ldexp((mantissa * 2**21).round() / 2**21, exponent) / stretch
-        return (tensor * stretch).to(case.torch_dtype).to(tensor.dtype) / stretch
-
-    return _results(case, data, keep, torch.float32, rounded)
+    results = {"out": ((probs * dropout) @ v).transpose(1, 2)}
+    if case.lse:
+        results["lse"] = lse.squeeze(-1).masked_fill(~data.real_q[:, None], -math.inf)
+    if case.max_logit:
+        results["max_logit"] = largest(scores.detach().transpose(0, 1).flatten(1))
+    if case.train:
+        outputs, upstream = [results["out"]], [dout.transpose(1, 2)]
+        if case.lse:
+            outputs.append(results["lse"])
+            upstream.append(data.dlse.double())
+        if not case.bias_grad:
+            leaves.pop("bias", None)
+        gradients = torch.autograd.grad(outputs, list(leaves.values()), upstream)
+        results |= {f"d{name}": gradient for name, gradient in zip(leaves, gradients, strict=True)}
+    steps = (q, k, v, dout, capped, bias, scores, probs, sink_probs, lse)
+    results = {name: tensor.detach() for name, tensor in results.items()}
+    return Solution(results, *(step.detach() for step in steps), dropout)
 
 
 def default_slopes(heads):
@@ -34,56 +69,38 @@ def default_slopes(heads):
     return torch.tensor(slopes, dtype=torch.float32)
 
 
-def _results(case, data, keep, precision, rounded):
-    def cleared(tensor, real):
-        return tensor.to(precision).masked_fill(~real[:, :, None, None], 0)
+def largest(tensor, empty=-math.inf):
+    """Along the last axis, which may have no elements."""
+    return torch.nn.functional.pad(tensor, (0, 1), value=empty).amax(-1)
 
+
+def _leaves(case, data):
     leaves = {
-        "q": cleared(data.q, data.real_q),
-        "k": cleared(data.k, data.real_kv),
-        "v": cleared(data.v, data.real_kv),
+        "q": _cleared(data.q, data.real_q),
+        "k": _cleared(data.k, data.real_kv),
+        "v": _cleared(data.v, data.real_kv),
     }
     for name, tensor in (("bias", data.bias), ("sink", data.sink)):
         if tensor is not None:
-            leaves[name] = tensor.to(precision, copy=True)
-    for leaf in leaves.values():
-        leaf.requires_grad_(case.train)
-
-    scores = _scores(case, data, leaves, rounded)
-    out, lse = _attend(case, scores, leaves, keep, rounded)
-    lse = lse.masked_fill(~data.real_q[:, None], -math.inf)
-    results = {"out": out}
-    if case.lse:
-        results["lse"] = lse
-    if case.max_logit:
-        results["max_logit"] = _largest(scores.detach().transpose(0, 1).flatten(1))
-    if case.train:
-        outputs, upstream = [out], [cleared(data.dout, data.real_q)]
-        if case.lse:
-            outputs.append(lse)
-            upstream.append(data.dlse.to(precision))
-        if not case.bias_grad:
-            leaves.pop("bias", None)
-        gradients = torch.autograd.grad(outputs, list(leaves.values()), upstream)
-        for name, gradient in zip(leaves, gradients, strict=True):
-            results[f"d{name}"] = rounded(gradient)
-    return {name: tensor.detach() for name, tensor in results.items()}
+            leaves[name] = tensor.to(torch.float64, copy=True)
+    return {name: leaf.requires_grad_(case.train) for name, leaf in leaves.items()}
 
 
-def _scores(case, data, leaves, rounded):
-    """[batch, heads, seq_q, seq_kv], with -inf where a key is not visible."""
-    scale = case.head_qk**-0.5 if case.scale is None else case.scale
-    keys = leaves["k"].repeat_interleave(case.heads // case.kv_heads, dim=2)
-    scores = _Round.apply(torch.einsum("bqhd,bkhd->bhqk", leaves["q"], keys), rounded) * scale
-    if case.softcap:
-        scores = case.softcap * torch.tanh(scores / case.softcap)
-    distance = _distance(case, data)
+def _cleared(tensor, real):
+    return tensor.double().masked_fill(~real[:, :, None, None], 0)
+
+
+def _by_query_head(case, tensor):
+    return tensor.transpose(1, 2).repeat_interleave(case.heads // tensor.shape[2], dim=1)
+
+
+def _bias(case, data, given, distance):
     if case.has_bias_tensor:
-        scores = scores + leaves["bias"] * (scale if case.bias_type == "pre_scale_bias" else 1)
+        return given * case.bias_scale
     if case.bias_type == "alibi":
         slopes = default_slopes(case.heads) if data.slopes is None else data.slopes
-        scores = scores - slopes.to(scores)[..., None, None] * distance.abs()
-    return scores.masked_fill(~_visible(case, data, distance), -math.inf)
+        return -slopes.to(distance.device, torch.float64)[..., None, None] * distance.abs()
+    return distance.new_zeros((), dtype=torch.float64)
 
 
 def _distance(case, data):
@@ -97,8 +114,8 @@ def _distance(case, data):
         bottom_right = case.bottom_right is not False
     if not bottom_right:
         return distance
-    last_query = _largest(torch.where(data.real_q, query, -1), empty=-1)
-    last_key = _largest(torch.where(data.real_kv, key, -1), empty=-1)
+    last_query = largest(torch.where(data.real_q, query, -1), empty=-1)
+    last_key = largest(torch.where(data.real_kv, key, -1), empty=-1)
     return distance - (last_key - last_query)[:, None, None, None]
 
 
@@ -114,51 +131,14 @@ def _visible(case, data, distance):
     return visible if data.hidden is None else visible & ~data.hidden
 
 
-def _attend(case, scores, leaves, keep, rounded):
-    """The output and log-sum-exp. A sink is one more score, with no value."""
-    if case.softmax_type != "vanilla":
-        sink = leaves.get("sink", scores.new_zeros(case.heads))
-        scores = torch.cat([scores, sink[:, None, None].expand(case.shape("bhq1"))], dim=-1)
-    largest = _largest(scores.detach())[..., None]
-    is_empty = largest == -math.inf
-    weights = torch.exp(scores - largest.masked_fill(is_empty, 0))
+def _softmax(case, scores, sink):
+    """The keys' probabilities, the sink's and the log-sum-exp. A sink is one more score."""
+    if sink is None:
+        sink = scores.new_full((case.heads,), -math.inf if case.softmax_type == "vanilla" else 0)
+    scores = torch.cat([scores, sink[:, None, None].expand(case.shape("bhq1"))], dim=-1)
+    top = scores.detach().amax(-1, keepdim=True)
+    is_empty = top == -math.inf
+    weights = torch.exp(scores - top.masked_fill(is_empty, 0))
     total = weights.sum(-1, keepdim=True).masked_fill(is_empty, 1)
-    weights = _Round.apply(weights[..., : case.seq_kv], rounded)
-    if keep is not None:
-        weights = weights * keep / (1 - case.dropout)
-    values = leaves["v"].repeat_interleave(case.heads // case.kv_heads, dim=2)
-    out = _Divide.apply(torch.einsum("bhqk,bkhd->bhqd", weights, values), total, rounded)
-    return out.transpose(1, 2), (largest + total.log()).squeeze(-1)
-
-
-def _largest(tensor, empty=-math.inf):
-    return torch.nn.functional.pad(tensor, (0, 1), value=empty).amax(-1)
-
-
-class _Round(torch.autograd.Function):
-    """Rounds a matrix, and its gradient."""
-
-    @staticmethod
-    def forward(ctx, tensor, rounded):
-        ctx.rounded = rounded
-        return rounded(tensor)
-
-    @staticmethod
-    def backward(ctx, gradient):
-        return ctx.rounded(gradient), None
-
-
-class _Divide(torch.autograd.Function):
-    """A rounded quotient, whose backward has only the rounded value to go by."""
-
-    @staticmethod
-    def forward(ctx, numerator, denominator, rounded):
-        quotient = rounded(numerator / denominator)
-        ctx.save_for_backward(quotient, denominator)
-        return quotient
-
-    @staticmethod
-    def backward(ctx, gradient):
-        quotient, denominator = ctx.saved_tensors
-        gradient = gradient / denominator
-        return gradient, -(gradient * quotient).sum(-1, keepdim=True), None
+    probs = weights / total
+    return probs[..., :-1], probs[..., -1:], top + total.log()
