@@ -249,6 +249,8 @@ class DotProductAttention(torch.nn.Module):
         )
         if inference_params is None and self.cp_group is None and not options.dropout:
             out, _, max_logit = attend_given(read_layer_call, options, layer, given, self._record)
+        elif self.cp_group is not None or (options.dropout and self._forks_generator):
+            out, _, max_logit = self._attend_uncompiled(options, layer, given, inference_params)
         else:
             out, _, max_logit = self._attend_with_state(options, layer, given, inference_params)
         return (out, max_logit) if self.return_max_logit else out
@@ -257,11 +259,8 @@ class DotProductAttention(torch.nn.Module):
         """For calls that involve a key-value cache, other ranks or a random state."""
         shards = 1 if self.cp_group is None else shard_count(self.cp_group)
         stored, options = read_layer_call(options, layer, given, cache, shards)
-        if (
-            options.dropout
-            and self.get_rng_state_tracker is not None
-            and not self.sequence_parallel
-        ):
+        if options.dropout and self._forks_generator:
+            assert self.get_rng_state_tracker is not None
             with self.get_rng_state_tracker().fork():
                 stored = stored._replace(seed=draw_seed(stored.q.device))
         if cache is not None:
@@ -269,6 +268,14 @@ class DotProductAttention(torch.nn.Module):
         if shards > 1:
             return attend_sharded(stored, options, self.cp_group, self.cp_comm_type, self._record)
         return attend_stored(stored, options, self._record)
+
+    # A tracker or an exchange breaks the graph, and torch 2.11 and earlier fail to carry checked
+    # arguments across a break.
+    _attend_uncompiled = torch._disable_dynamo(_attend_with_state)
+
+    @property
+    def _forks_generator(self) -> bool:
+        return self.get_rng_state_tracker is not None and not self.sequence_parallel
 
     def _warn_once(self, message: str) -> None:
         if torch.compiler.is_compiling():

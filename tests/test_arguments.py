@@ -1,5 +1,8 @@
 """Bad arguments are named before anything runs, and harmless variations are accepted."""
 
+import copy
+import io
+import pickle
 import re
 import sys
 import warnings
@@ -110,6 +113,12 @@ BAD_TYPES = [
     ("core_attention_bias", hidden(B, H, S, S), BIASED, "bool"),
     ("softmax_scale", torch.tensor(0.5), {}, "tensor"),
     ("attention_dropout", "0.1", {}, "'0.1'"),
+    ("softmax_scale", True, {}, "True"),
+    ("softmax_scale", False, {}, "False"),
+    ("softcap", True, {}, "True"),
+    ("window_size", (True, False), {}, "True"),
+    ("max_seqlen_q", True, THD, "True"),
+    ("max_seqlen_kv", torch.tensor(True), THD, "True"),
 ]
 
 
@@ -156,6 +165,8 @@ FUTURE = torch.ones(S, S, dtype=torch.bool).triu(1)
         (PADDING | {"cu_seqlens_q": ints(0, 6, 10).long()}, PADDING | LENGTHS),
         (LENGTHS, LENGTHS | {"attn_mask_type": "padding_causal"}),
         (THD | {"max_seqlen_q": torch.tensor(7), "max_seqlen_kv": 64}, THD),
+        (THD | {"max_seqlen_q": sys.maxsize, "max_seqlen_kv": 2**70}, THD),
+        ({"attention_dropout": False, "softcap": False}, {}),
         (
             ARBITRARY | {"attention_mask": te_attn.prepare_mask(FUTURE)},
             ARBITRARY | {"attention_mask": FUTURE[None, None]},
@@ -235,3 +246,52 @@ def test_tensors_whose_memory_is_not_their_values(backend):
 
     assert q.is_neg() and dout.is_neg()
     torch.testing.assert_close(results(q, k, dout), results(q + 0, k + 0, dout + 0))
+
+
+@pytest.mark.parametrize(
+    ("keywords", "first", "second"),
+    [
+        (lambda value: {"window_size": (value, 0)}, 1, 3),
+        (lambda value: {"return_lse": value}, False, True),
+        (lambda value: THD | {"window_size": (value, value)}, 1, 3),
+    ],
+)
+def test_option_held_in_a_tensor_is_read_at_each_call(keywords, first, second):
+    held = torch.tensor(first)
+    for _ in range(2):
+        torch.testing.assert_close(call(**keywords(held)), call(**keywords(first)))
+    torch.testing.assert_close(call(**keywords(held.fill_(second))), call(**keywords(second)))
+
+
+def test_fractional_window_is_refused_though_it_equals_a_known_one():
+    call(window_size=(7, 0))
+    with pytest.raises(TypeError, match="expected an integer"):
+        call(window_size=(7.0, 0))
+
+
+@pytest.mark.parametrize("keywords", [THD, PADDING], ids=["thd", "bshd"])
+@pytest.mark.parametrize("excess", [2**32, -(2**32)])
+def test_checked_lengths_do_not_wrap_around(monkeypatch, keywords, excess):
+    monkeypatch.setenv("TE_ATTN_CHECK", "1")
+    with pytest.raises(ValueError, match=r"^cu_seqlens_q"):
+        call(**keywords | {"cu_seqlens_q": torch.tensor([0, 5, 10 + excess])})
+
+
+def saved_and_loaded(value):
+    torch.save(value, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    "duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x)), saved_and_loaded]
+)
+def test_copy_of_a_prepared_mask_serves_until_it_changes(duplicate, device):
+    mask = torch.ones(40, 40, dtype=torch.bool, device=device).triu_(1).tril_(9).tril_(8)
+    qkv = torch.randn(3, 40, 2, 2, 64, device=device).bfloat16()
+    mask, prepared = duplicate((mask, te_attn.prepare_mask(mask)))
+    expected = te_attn.attention(*qkv, mask, **ARBITRARY)
+    assert torch.equal(te_attn.attention(*qkv, prepared, **ARBITRARY), expected)
+    prepared._mask.zero_()
+    with pytest.raises(ValueError, match="changed in place"):
+        te_attn.attention(*qkv, prepared, **ARBITRARY)

@@ -1,7 +1,9 @@
 """torch.compile, torch.export, fake tensors and the op's registration, on every backend."""
 
 import io
+from contextlib import contextmanager
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -96,6 +98,44 @@ def test_overrides_act_on_a_compiled_module_without_recompiling(monkeypatch):
     with pytest.raises(te_attn.NoBackendError):
         compiled[0](*qkv)
     assert counter.frame_count == 1
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_tensor_parallel_module_with_a_tracker_compiles(device, monkeypatch):
+    """As Megatron sets it up."""
+    monkeypatch.setattr(torch.distributed, "get_world_size", lambda group: 2)
+    monkeypatch.setattr(torch.distributed, "get_rank", lambda group: 1)
+    generator = torch.cuda if device == "cuda" else torch
+    state = generator.get_rng_state()
+
+    @contextmanager
+    def fork():
+        outer = generator.get_rng_state()
+        generator.set_rng_state(state)
+        yield
+        generator.set_rng_state(outer)
+
+    tracker = SimpleNamespace(fork=fork)
+    module = te_attn.DotProductAttention(
+        8, 64, attention_dropout=0.3, tp_group=object(), get_rng_state_tracker=lambda: tracker
+    )
+    qkv = torch.randn(3, 16, 2, 4, 64, device=device).bfloat16().requires_grad_()
+    compiled = torch.compile(module, backend="aot_eager")
+    for _ in range(2):
+        torch.testing.assert_close(results(compiled, qkv), results(module, qkv), **CLOSE)
+
+
+@pytest.mark.gpu
+def test_default_slopes_may_first_be_needed_in_a_captured_graph():
+    """No other test has this many heads, so their slopes are not kept yet."""
+
+    def attend(qkv):
+        return te_attn.attention(*-qkv, core_attention_bias_type="alibi", backend="flash")
+
+    compiled = torch.compile(attend, mode="reduce-overhead", fullgraph=True)
+    qkv = torch.randn(3, 64, 2, 13, 64, device="cuda").bfloat16()
+    outs = [compiled(qkv).clone() for _ in range(4)]
+    torch.testing.assert_close(outs, [attend(qkv)] * 4)
 
 
 def test_warnings_do_not_break_the_graph():

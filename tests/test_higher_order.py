@@ -1,5 +1,7 @@
 """torch.func, forward mode and second derivatives are right, or raise and name a backend."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch.autograd import forward_ad
@@ -115,3 +117,38 @@ def test_second_derivatives_with_every_feature_match_finite_differences(device, 
     shapes = [(5, 3, 2, 2), (1, 2, 3, 3), (2,)]
     leaves = [torch.randn(shape, device=device).double().requires_grad_() for shape in shapes]
     assert torch.autograd.gradgradcheck(attention, leaves, fast_mode=True, nondet_tol=1e-12)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("transform", ["jvp", "dual", "vjp", "compiled", "vmap"])
+def test_transform_drops_what_the_plain_call_drops(transform, device):
+    def attend(qkv):
+        return te_attn.attention(*qkv, attention_dropout=0.4)
+
+    def with_tangent(qkv):
+        return torch.func.jvp(attend, (qkv,), (qkv,))[0]
+
+    def with_dual(qkv):
+        with forward_ad.dual_level():
+            return forward_ad.unpack_dual(attend(forward_ad.make_dual(qkv, qkv))).primal
+
+    torch.compiler.reset()
+    function = {
+        "jvp": with_tangent,
+        "dual": with_dual,
+        "vjp": lambda qkv: torch.func.vjp(attend, qkv)[0],
+        "compiled": torch.compile(with_tangent, backend="aot_eager", fullgraph=True),
+        "vmap": lambda qkv: torch.func.vmap(attend, randomness="same")(qkv[None])[0],
+    }[transform]
+    qkv = torch.randn(3, 20, 2, 4, 16, device=device)
+    torch.manual_seed(0)
+    expected = attend(qkv)
+    torch.manual_seed(0)
+    torch.testing.assert_close(function(qkv), expected)
+
+
+def test_vmap_may_drop_otherwise_for_each_sample():
+    qkv = torch.randn(3, 20, 2, 4, 16).expand(2, -1, -1, -1, -1, -1)
+    attend = partial(te_attn.attention, attention_dropout=0.4)
+    first, second = torch.func.vmap(attend, in_dims=0, randomness="different")(*qkv.unbind(1))
+    assert not torch.equal(first, second)

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+import te_attn
 from harness import Case, check, packed, targets
 from te_attn import _ops
 from te_attn._backends.base import Inputs, Outputs, Rows
@@ -29,17 +30,93 @@ def test_any_budget_gives_the_same_results(target, budget, monkeypatch):
     check([case.but(**SMALL) for case in cases], target)
 
 
-def test_packed_work_does_not_grow_with_the_number_of_sequences(target, monkeypatch):
-    scores, softmax_step = [], passes.Pass.softmax_step
+@pytest.fixture
+def blocks(monkeypatch):
+    """Lists the size of each block of scores. The CPU is taken to be as far away as a GPU."""
+    sizes, softmax_step = [], passes.Pass.softmax_step
 
     def counted(*arguments):
         step, probs = softmax_step(*arguments)
-        scores.append(probs.numel())
+        sizes.append(probs.numel())
         return step, probs
 
     monkeypatch.setattr(passes.Pass, "softmax_step", counted)
+    monkeypatch.setattr(tiling, "is_remote", lambda _: True, raising=False)
+    return sizes
+
+
+def test_packed_work_does_not_grow_with_the_number_of_sequences(target, blocks):
     check(packed((100, *[2] * 50), max_seqlen=False, train=False, **SMALL), target)
-    assert 0 < sum(scores) <= 4 * 2 * 200**2  # heads x 2 x tokens^2
+    assert 0 < sum(blocks) <= 4 * 2 * 200**2  # heads x 2 x tokens^2
+
+
+def train_packed(target, sequences, length, longest, **keywords):
+    torch.manual_seed(0)
+    qkv = torch.randn(sequences * length, 3, 2, 8, device=target.device, requires_grad=True)
+    lengths = ints(target, *range(0, len(qkv) + 1, length))
+    out = te_attn.attention(
+        qkv_layer=qkv,
+        qkv_format="thd",
+        attn_mask_type="padding",
+        backend="unfused",
+        **dict.fromkeys(("cu_seqlens_q", "cu_seqlens_kv"), lengths),
+        **dict.fromkeys(("max_seqlen_q", "max_seqlen_kv"), longest),
+        **keywords,
+    )
+    return torch.autograd.grad(out.square().sum(), qkv)[0]
+
+
+@pytest.mark.parametrize(("sequences", "longest"), [(160, None), (160, 1 << 20), (1, 1 << 20)])
+def test_packed_work_follows_the_lengths_whatever_the_bound(target, blocks, sequences, longest):
+    expected = train_packed(target, sequences, 64, 64)
+    needed = sum(blocks)
+    torch.testing.assert_close(train_packed(target, sequences, 64, longest), expected)
+    assert sum(blocks) == 2 * needed
+
+
+def test_deterministic_packed_call_takes_no_more_blocks(target, blocks, monkeypatch):
+    monkeypatch.setattr(tiling, "MAX_TILE_ROWS", 4)  # many tiles add to each key
+    expected = train_packed(target, 50, 64, 64)
+    usual = len(blocks)
+    first, second = (train_packed(target, 50, 64, 64, deterministic=True) for _ in range(2))
+    assert len(blocks) == 3 * usual and torch.equal(first, second)
+    torch.testing.assert_close(first, expected)
+
+
+def test_decoding_work_follows_the_length_and_not_the_cache(target, blocks):
+    q = torch.randn(1, 1, 4, 64, device=target.device)
+    cache = torch.randn(1, 1, 4, 64, device=target.device).expand(1, 1 << 17, 4, 64)
+    keywords = {"qkv_format": "bshd", "attn_mask_type": "padding", "backend": "unfused"}
+    out = te_attn.attention(q, cache, cache, cu_seqlens_kv=ints(target, 0, 51), **keywords)
+    torch.testing.assert_close(out, cache[:, :1].flatten(2))
+    assert blocks == [4 * 51]
+
+
+@pytest.mark.parametrize("transformed", [False, True])
+def test_float32_stays_exact_when_torch_may_round_its_products(target, transformed, monkeypatch):
+    def attend(qkv):
+        return te_attn.attention(*qkv, backend="unfused")
+
+    def results(qkv):
+        if transformed:
+            out, pull_back = torch.func.vjp(attend, qkv)
+            return out, pull_back(out)[0]
+        out = attend(qkv.requires_grad_())
+        return out, torch.autograd.grad(out, qkv, out)[0]
+
+    if not target.is_gpu:  # only some processors have bfloat16 products
+        bmm = torch.bmm
+        rounded = lambda x: x.bfloat16().float() if x.dtype == torch.float32 else x  # noqa: E731
+        monkeypatch.setattr(torch, "bmm", lambda *pair: bmm(*map(rounded, pair)))
+    qkv = torch.randn(3, 128, 2, 2, 64, device=target.device)
+    expected = results(qkv.double())
+    torch.set_float32_matmul_precision("high" if target.is_gpu else "medium")
+    try:
+        got = results(qkv)
+    finally:
+        torch.set_float32_matmul_precision("highest")
+    for result, exact in zip(got, expected, strict=True):
+        assert result.dtype == torch.float32 and (result - exact).norm() < 2e-6 * exact.norm()
 
 
 def ints(target, *values):

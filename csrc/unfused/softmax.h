@@ -188,7 +188,10 @@ TE_HOST_DEVICE void forward_row(const Step& step, int64_t index, Lanes lanes) {
     scores[column] = scores[column] == kHidden ? 0 : std::exp(scores[column] - shift);
     partial_sum += scores[column];
   }
-  const Real sum = lanes.sum(static_cast<Real>(partial_sum)) + std::exp(row.sink() - shift);
+  const Real sum_of_keys = lanes.sum(static_cast<Real>(partial_sum));
+  const Real sum = sum_of_keys + std::exp(row.sink() - shift);
+  // Comparisons pass over a NaN score, and the sum does not.
+  if (sum_of_keys != sum_of_keys && row_max != -kHidden) row_max = sum_of_keys;
 
   const Real inverse = 1 / sum;
   for (int column = lanes.index(); column < keys; column += Lanes::kCount) {

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from typing import Any
 
 import torch
@@ -99,6 +100,8 @@ def _dense_rows(
 def _longest(name: str, given: Any, axis: int, *per_score: Tensor | None) -> int | None:
     """The bound on a packed sequence's length, which a bias or a mask gives as well."""
     longest = None if given is None else integer(name, given, 0)
+    if longest is not None and longest > sys.maxsize:  # the op takes 64 bits
+        longest = sys.maxsize
     for tensor in per_score:
         if tensor is not None and tensor.shape[axis] != 1:
             size = tensor.shape[axis]

@@ -52,6 +52,8 @@ def window(value: Any, mask: str) -> tuple[tuple[int, int], str]:
 
 
 def dropout(value: object) -> float:
+    if value is False:  # as from `training and 0.1`
+        return 0.0
     return real("attention_dropout", value, 0, 1, "a probability, at least 0 and under 1")
 
 
@@ -62,7 +64,7 @@ def scale(value: object) -> float | None:
 
 
 def softcap(value: object) -> float:
-    if value is None:
+    if value is None or value is False:
         return 0.0
     return real("softcap", value, 0, _LARGEST, "a positive finite number, or None")
 

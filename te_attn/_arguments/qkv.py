@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import sys
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from te_attn._arguments.memory import remembered
-from te_attn._arguments.scalars import tensor
+from te_attn._arguments.scalars import integer, tensor
 from te_attn._options import Options
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
@@ -42,6 +43,7 @@ def read_qkv(
         return q, k, v, _sizes(q.shape, k.shape, v.shape, _SEPARATE, options.q_format), options
 
     _check_packed_alone(q, k, v, qkv, kv)
+    packed_axis = integer("qkv_interleave_dim", packed_axis, -sys.maxsize)
     if packed_axis not in (-3, -2):
         raise ValueError(f"qkv_interleave_dim is {packed_axis!r}; expected -3 or -2")
     if qkv is not None:

@@ -93,6 +93,8 @@ def cumulative(name: str, value: object, batch: int | None, device: torch.device
     if len(shape) != 1 or shape[0] == 0 or (batch is not None and shape[0] != batch + 1):
         expected = "[batch + 1]" if batch is None else f"[{batch + 1}], one more than the batch"
         raise ValueError(f"{name} has shape {list(shape)}; expected {expected}")
+    if lengths.dtype == torch.int64:  # a value that wrapped around could look right
+        lengths = lengths.clamp(-(1 << 31), (1 << 31) - 1)
     if lengths.dtype != torch.int32 or lengths.device != device:
         lengths = lengths.to(device, torch.int32)
     return lengths.contiguous()

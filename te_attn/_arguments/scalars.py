@@ -20,6 +20,8 @@ def choice(name: str, value: object, allowed: Sequence[str]) -> str:
 
 
 def integer(name: str, value: Any, minimum: int) -> int:
+    if isinstance(value, bool) or (isinstance(value, Tensor) and value.dtype == torch.bool):
+        raise TypeError(f"{name} is {value!r}; expected an integer")
     if not isinstance(value, (int, torch.SymInt)):
         try:
             value = operator.index(value)
@@ -31,8 +33,8 @@ def integer(name: str, value: Any, minimum: int) -> int:
 
 
 def real(name: str, value: Any, low: float, high: float, expected: str) -> float:
-    """A number in [low, high)."""
-    if not isinstance(value, (float, int, numbers.Real)):
+    """A number in [low, high). A flag is none: it is a sign of arguments out of order."""
+    if isinstance(value, bool) or not isinstance(value, (float, int, numbers.Real)):
         raise TypeError(f"{name} is {value!r}; expected {expected}")
     if not low <= float(value) < high:
         raise ValueError(f"{name} is {value}; expected {expected}")

@@ -12,6 +12,7 @@ from te_attn._arguments.rows import boolean
 from te_attn._arguments.scalars import tensor
 from te_attn._backends.flash import pack_mask
 from te_attn._ops.layout import statistics_dtype
+from te_attn._version import __version__
 
 
 class PreparedMask:
@@ -19,6 +20,15 @@ class PreparedMask:
 
     def __init__(self, mask: Tensor, packed: Tensor | None) -> None:
         self._mask, self._packed, self._version = mask, packed, _version_of(mask)
+
+    def __getstate__(self) -> dict[str, Any]:
+        is_current = _version_of(self._mask) == self._version
+        return {"_mask": self._mask, "packed_by": {__version__: self._packed} if is_current else {}}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A copy counts its own changes. Another release may pack otherwise."""
+        self._mask, self._packed = state["_mask"], state.get("packed_by", {}).get(__version__)
+        self._version = _version_of(self._mask)
 
     def __repr__(self) -> str:
         return f"PreparedMask(shape={list(self._mask.shape)}, device={self._mask.device})"

@@ -29,7 +29,7 @@ def describe_problem(
     else:
         padding = "none" if lengths is None and kv_rows.cu_seqlens is None else "cu_seqlens"
     return _problem(
-        options,
+        options if lengths is None else with_tight_bounds(inputs, options),
         q.dtype,
         (q.shape, k.shape, v.shape),
         _packing(q, k, v),
@@ -45,6 +45,21 @@ def describe_problem(
         needs_bias_grad=needs_bias_grad,
         deterministic=(settings or current_settings()).deterministic
         or torch.are_deterministic_algorithms_enabled(),
+    )
+
+
+def with_tight_bounds(inputs: Inputs, options: Options) -> Options:
+    """No packed sequence is longer than its buffer. A bias or a mask keeps its own extent."""
+
+    def bound(promised: int | None, buffer: Tensor, axis: int) -> int | None:
+        per_score = (inputs.bias, inputs.mask)
+        if promised is None or any(x is not None and x.shape[axis] != 1 for x in per_score):
+            return promised
+        return min(promised, buffer.shape[1])
+
+    return options._replace(
+        max_seqlen_q=bound(options.max_seqlen_q, inputs.q, 2),
+        max_seqlen_kv=bound(options.max_seqlen_kv, inputs.k, 3),
     )
 
 

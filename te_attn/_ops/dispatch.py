@@ -17,10 +17,10 @@ from te_attn._selection.record import Record
 
 def attend_stored(stored: Inputs, options: Options, record: Record | None = None) -> Result:
     """Attention over tensors as the caller holds them. The output has its heads merged."""
-    if higher_order.is_transformed(stored):
-        return _result(*higher_order.attend_transformed(stored, options, record), options)
     if options.dropout and stored.seed is None:
         stored = stored._replace(seed=draw_seed(stored.q.device))
+    if higher_order.is_transformed(stored):
+        return _result(*higher_order.attend_transformed(stored, options, record), options)
     tensors = layout.flatten(stored)
     needs_grad = needs_gradient(tensors)
     if not torch.compiler.is_compiling() and not _needs_dispatcher(tensors):

@@ -11,6 +11,7 @@ from te_attn._backends.flash import pack_mask
 from te_attn._ops import layout, library, repeat
 from te_attn._ops.forms import ORDINARY
 from te_attn._ops.result import Result, max_logit
+from te_attn._ops.saved import check_saved, check_storage, describe_saved
 from te_attn._options import Options
 from te_attn._selection.record import Record
 from te_attn._selection.selector import FORCED
@@ -56,7 +57,7 @@ class _Attention(torch.autograd.Function):
         else:
             results, forward = repeat.forward(tensors, options, True, ctx.needs_input_grad[4])
         call[:] = results, forward
-        ctx.call = options, forward.selection
+        ctx.call = options, forward.selection, describe_saved((*tensors, *results[:3]))
         ctx.save_for_backward(*tensors, *results[:3], None)
         if not options.return_lse:
             return results[0]
@@ -65,7 +66,8 @@ class _Attention(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None = None) -> Any:
-        saved, (options, selection) = ctx.saved_tensors, ctx.call
+        saved, (options, selection, described) = ctx.saved_tensors, ctx.call
+        check_saved(saved, described)
         if selection.reason == FORCED:  # autograd's threads may not see use_backend
             options = options._replace(backend=selection.backend)
         if (
@@ -79,6 +81,7 @@ class _Attention(torch.autograd.Function):
             results = (merged, lse, residual, library.as_choice(selection.backend))
             needed = ctx.needs_input_grad[1:]
             return None, *library.call_backward(tensors, options, needed, results, dout, dlse)
+        check_storage(saved)
         given = *saved, dout, None if dlse is None else dlse.contiguous()
         return None, *repeat.backward(selection.backend, selection.problem, options, given)
 

@@ -12,9 +12,8 @@ from torch.autograd import forward_ad
 
 from te_attn._backends.base import Inputs
 from te_attn._backends.unfused.composite import composite_attention
-from te_attn._backends.unfused.passes import dropout_factors
 from te_attn._ops import layout
-from te_attn._ops.describe import describe_problem
+from te_attn._ops.describe import describe_problem, with_tight_bounds
 from te_attn._ops.supplies import with_slopes
 from te_attn._options import Options
 from te_attn._selection import Selection, choose, current_settings
@@ -43,7 +42,7 @@ def attend_transformed(
         selection = _choose_unfused(stored, options)
         if record is not None:
             record.latest = selection
-    return _composite(stored, options, None)
+    return _composite(stored, options)
 
 
 def differentiate_backward(
@@ -55,20 +54,17 @@ def differentiate_backward(
     cotangents: Sequence[Tensor],
 ) -> list[Tensor | None]:
     """The gradients of q, k, v, bias, sink, dout and dlse, given those of the first five's."""
-    problem = _choose_unfused(stored, options).problem
-    factors = None
-    if options.dropout:
-        if backend not in ("flash", "unfused"):
-            raise RuntimeError(
-                f"te_attn cannot differentiate the {backend} backend's dropout twice; "
-                "run the forward under te_attn.use_backend('unfused')"
-            )
-        factors = dropout_factors(problem, layout.canonical(stored, options))
+    _choose_unfused(stored, options)
+    if options.dropout and backend not in ("flash", "unfused"):
+        raise RuntimeError(
+            f"te_attn cannot differentiate the {backend} backend's dropout twice; "
+            "run the forward under te_attn.use_backend('unfused')"
+        )
     tensors = layout.flatten(stored)
 
     def forward(leaves: dict[int, Tensor]) -> tuple[Tensor, Tensor]:
         changed = layout.unflatten([leaves.get(at, tensor) for at, tensor in enumerate(tensors)])
-        return _composite(changed, options, factors)[:2]
+        return _composite(changed, options)[:2]
 
     def backward(leaves: dict[int, Tensor], dout: Tensor, dlse: Tensor) -> Any:
         return torch.func.vjp(forward, leaves)[1]((dout, dlse))[0]
@@ -90,11 +86,9 @@ def _zero_dlse(stored: Inputs, options: Options) -> Tensor:
     return torch.zeros_like(q[..., 0].mT, dtype=layout.statistics_dtype(q.dtype))
 
 
-def _composite(
-    stored: Inputs, options: Options, factors: Tensor | None
-) -> tuple[Tensor, Tensor, Tensor]:
+def _composite(stored: Inputs, options: Options) -> tuple[Tensor, Tensor, Tensor]:
     inputs = with_slopes(layout.canonical(stored, options), options, cached=False)
-    out, lse, row_max = composite_attention(inputs, options, factors)
+    out, lse, row_max = composite_attention(inputs, with_tight_bounds(inputs, options))
     return layout.merge_heads(out, options.q_format).contiguous(), lse, row_max
 
 

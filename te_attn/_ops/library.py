@@ -17,10 +17,13 @@ from torch import Tensor
 
 from te_attn._backends import BACKENDS
 from te_attn._backends.base import Inputs
+from te_attn._backends.unfused.passes import kept_scores
 from te_attn._ops import layout, repeat
 from te_attn._ops.describe import describe_problem
 from te_attn._ops.execute import backward_backend
 from te_attn._ops.higher_order import differentiate_backward
+from te_attn._ops.saved import check_saved, check_storage, describe_saved
+from te_attn._ops.supplies import with_own_slopes
 from te_attn._options import Options
 from te_attn._selection import choose, current_settings
 from te_attn._selection.record import find_record
@@ -72,6 +75,14 @@ def _read_call(arguments: Sequence[Any]) -> tuple[Inputs, Options]:
     return layout.unflatten(arguments), _read_options(arguments)
 
 
+def _with_slopes(arguments: Sequence[Any], options: Options) -> tuple[Any, ...]:
+    stored = layout.unflatten(arguments)
+    if options.bias_type == "alibi":
+        slopes = with_own_slopes(layout.canonical(stored, options), options).slopes
+        stored = stored._replace(slopes=slopes)
+    return layout.flatten(stored)
+
+
 def _or_empty(tensors: Sequence[Tensor | None], like: Tensor) -> tuple[Tensor, ...]:
     """An op cannot return None."""
     return tuple(like.new_empty(0) if tensor is None else tensor for tensor in tensors)
@@ -93,7 +104,7 @@ def _chosen(choice: Tensor) -> str:
 def _forward(names_choice: bool, *arguments: Any) -> tuple[Tensor, ...]:
     options = _read_options(arguments)
     needs_grad, needs_bias_grad, key = arguments[_CALL_LENGTH:]
-    tensors = arguments[:_TENSOR_COUNT]
+    tensors = _with_slopes(arguments, options)
     results, (selection, _) = repeat.forward(tensors, options, needs_grad, needs_bias_grad)
     if record := find_record(key):
         record.latest = selection
@@ -112,13 +123,15 @@ def _fake_forward(names_choice: bool, *arguments: Any) -> tuple[Tensor, ...]:
 def _backward(*arguments: Any) -> tuple[Tensor, ...]:
     stored, options = _read_call(arguments)
     needs_bias_grad, merged, lse, residual, choice, dout, dlse = arguments[_CALL_LENGTH:]
+    check_storage((*arguments[:_TENSOR_COUNT], merged, lse))
     problem = describe_problem(layout.canonical(stored, options), options, True, needs_bias_grad)
     if backend := _chosen(choice):
         backend = backward_backend(backend, problem, merged.device)
     else:
         backend = choose(problem, merged.device, current_settings(options.backend)).backend
     results = merged, lse, None if stored.bias is None else residual, None
-    given = *arguments[:_TENSOR_COUNT], *results, dout, None if dlse is None else dlse.contiguous()
+    dlse = None if dlse is None else dlse.contiguous()
+    given = *_with_slopes(arguments, options), *results, dout, dlse
     whole = repeat.backward(backend, problem, options, given)
     return _or_empty(whole, lse)
 
@@ -136,12 +149,14 @@ def _save(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
         # The backward will choose, perhaps on a thread that does not see use_backend.
         ctx.options = ctx.options._replace(backend=current_settings(ctx.options.backend).forced)
     ctx.save_for_backward(merged, lse, residual, choice, *inputs[:_TENSOR_COUNT])
+    ctx.described = describe_saved((*inputs[:_TENSOR_COUNT], merged, lse))
     ctx.mark_non_differentiable(residual, row_max, choice)
     ctx.set_materialize_grads(False)
 
 
 def _differentiate(ctx: Any, dout: Tensor | None, dlse: Tensor | None, *_: None) -> tuple[Any, ...]:
     merged, lse, residual, choice, *tensors = ctx.saved_tensors
+    check_saved((*tensors, merged, lse), ctx.described)
     needed = ctx.needs_input_grad
     gradients = call_backward(
         tensors, ctx.options, needed, (merged, lse, residual, choice), dout, dlse
@@ -193,3 +208,22 @@ _register(
     "inference", partial(_forward, False), partial(_fake_forward, False), _save, _differentiate
 )
 _register("attention_backward", _backward, _fake_backward, _save_again, _differentiate_again)
+
+
+def _kept_scores_of_each(_: Any, axes: Sequence[Any], seeds: Tensor, *rest: Any) -> Any:
+    kept = [torch.ops.te_attn.kept_scores(seed, *rest) for seed in seeds.unbind(axes[0])]
+    return torch.stack(kept), 0
+
+
+# An op, so that torch.func can take the kernels' dropout pattern from a seed that it has wrapped.
+_library.define(
+    "kept_scores(Tensor seed, SymInt[] shape, float dropout, int head_offset, int batch_offset)"
+    " -> Tensor"
+)
+_library.impl("kept_scores", kept_scores, "CompositeExplicitAutograd")
+torch.library.register_fake(
+    "te_attn::kept_scores",
+    lambda seed, shape, *_: seed.new_empty(shape, dtype=torch.bool),
+    lib=_library,
+)
+torch.library.register_vmap("te_attn::kept_scores", _kept_scores_of_each, lib=_library)

@@ -27,10 +27,21 @@ def with_slopes(inputs: Inputs, options: Options, cached: bool = True) -> Inputs
     """Canonical inputs, with the default slopes if ALiBi is asked for and none are given."""
     if options.bias_type != "alibi" or inputs.slopes is not None:
         return inputs
-    heads = inputs.q.shape[2]
-    first = options.head_offset if options.total_heads else 0
     make = _cached_slopes if cached else _slopes
-    return inputs._replace(slopes=make(inputs.q.device, options.total_heads or heads, first, heads))
+    return inputs._replace(slopes=make(inputs.q.device, *_share(inputs, options)))
+
+
+def with_own_slopes(inputs: Inputs, options: Options) -> Inputs:
+    """As `with_slopes`, but nothing is kept on a GPU, whose memory may be a CUDA graph's pool."""
+    if options.bias_type != "alibi" or inputs.slopes is not None or not inputs.q.is_cuda:
+        return inputs
+    pinned = _pinned_slopes(*_share(inputs, options))
+    return inputs._replace(slopes=pinned.to(inputs.q.device, non_blocking=True))
+
+
+def _share(inputs: Inputs, options: Options) -> tuple[int, int, int]:
+    heads = inputs.q.shape[2]
+    return options.total_heads or heads, options.head_offset if options.total_heads else 0, heads
 
 
 def _slopes(device: torch.device, total_heads: int, first: int, heads: int) -> Tensor:
@@ -38,4 +49,10 @@ def _slopes(device: torch.device, total_heads: int, first: int, heads: int) -> T
     return torch.tensor([slopes], dtype=torch.float32, device=device)
 
 
-_cached_slopes = cache(_slopes)  # never evicted, because a captured CUDA graph may point to one
+# These are never evicted, because a captured CUDA graph may point to one.
+_cached_slopes = cache(_slopes)
+
+
+@cache
+def _pinned_slopes(total_heads: int, first: int, heads: int) -> Tensor:
+    return _slopes(torch.device("cpu"), total_heads, first, heads).pin_memory()

@@ -51,7 +51,9 @@ class ForwardWorker {
     const Outputs& outputs = call_.outputs;
     const Lane lane = tile.lanes[index];
     float max = tile.softmax.max[index], sum = tile.softmax.sum[index], rescale = 1;
-    if (outputs.row_max) call_.statistic(outputs.row_max, lane) = max;
+    if (outputs.row_max) {  // comparisons pass over a NaN score, and the sum does not
+      call_.statistic(outputs.row_max, lane) = std::isnan(sum) && max != kInfinity ? sum : max;
+    }
 
     const float sink = call_.inputs.sink ? *call_.inputs.sink.at<float>(lane.head) : -kInfinity;
     if (sink != -kInfinity) {

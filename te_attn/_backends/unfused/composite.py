@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from te_attn._backends.base import Inputs, Rows
+from te_attn._backends.unfused.passes import rounds_float32_products
 from te_attn._options import Options
 
 
@@ -54,10 +55,8 @@ def _side(
     return _Side(real, positions, storage)
 
 
-def composite_attention(
-    inputs: Inputs, options: Options, dropout_factors: Tensor | None = None
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The output, lse and row maxima. Without `dropout_factors`, torch draws the dropout."""
+def composite_attention(inputs: Inputs, options: Options) -> tuple[Tensor, Tensor, Tensor]:
+    """The output, lse and row maxima."""
     q, k, v, q_rows, kv_rows = inputs[:5]
     if inputs.page_table is not None:
         k, v = k[inputs.page_table].flatten(1, 2), v[inputs.page_table].flatten(1, 2)
@@ -65,26 +64,29 @@ def composite_attention(
     batch = len(q_rows.cu_seqlens) - 1 if packed_q and q_rows.cu_seqlens is not None else len(q)
     queries = _side(q, q_rows, batch, packed_q, options.max_seqlen_q, options.bottom_right)
     keys = _side(k, kv_rows, batch, packed_kv, options.max_seqlen_kv, options.bottom_right)
-    dtype = torch.promote_types(q.dtype, torch.float32)
+    stated = torch.promote_types(q.dtype, torch.float32)
+    dtype = torch.float64 if rounds_float32_products(q.is_cuda) else stated
+    distance = keys.positions[:, None, None] - queries.positions[:, None, :, None]
+    in_window = _in_window(distance, options.window, queries, keys)
+    keys = keys._replace(real=in_window.any(2)[:, 0])  # the others may hold anything
     k, v = (keys.take(x, dtype).repeat_interleave(q.shape[2] // x.shape[2], 1) for x in (k, v))
 
     with torch.autocast("cuda" if q.is_cuda else "cpu", enabled=False):
-        scores = _scores(queries.take(q, dtype) @ k.mT, inputs, options, queries, keys)
+        scores = _scores(queries.take(q, dtype) @ k.mT, inputs, options, distance)
+        visible = in_window if inputs.mask is None else in_window & ~inputs.mask
+        scores = torch.where(visible, scores, -math.inf)
         probs, lse, row_max = _softmax(scores, inputs.sink, queries.real[:, None, :, None])
-        if dropout_factors is None:
-            probs = torch.nn.functional.dropout(probs, options.dropout)
-        else:
-            probs = probs * dropout_factors
+        if options.dropout:
+            pattern = (scores.shape, options.dropout, options.head_offset, options.batch_offset)
+            kept = torch.ops.te_attn.kept_scores(inputs.seed, *pattern)
+            probs = probs * kept / (1 - options.dropout)
         out = queries.restore(probs @ v, q.shape[1], 0).to(q.dtype)
     lse, row_max = (queries.restore(x, q.shape[1], -math.inf)[..., 0].mT for x in (lse, row_max))
-    return out, lse, row_max
+    return out, lse.to(stated), row_max.to(stated)
 
 
-def _scores(
-    products: Tensor, inputs: Inputs, options: Options, queries: _Side, keys: _Side
-) -> Tensor:
+def _scores(products: Tensor, inputs: Inputs, options: Options, distance: Tensor) -> Tensor:
     scale = inputs.q.shape[3] ** -0.5 if options.scale is None else options.scale
-    distance = keys.positions[:, None, None] - queries.positions[:, None, :, None]
     scores = products * scale
     if options.softcap:
         scores = options.softcap * torch.tanh(scores / options.softcap)
@@ -93,16 +95,17 @@ def _scores(
         scores = scores + (bias * scale if options.bias_type == "pre_scale_bias" else bias)
     if inputs.slopes is not None:
         scores = scores - inputs.slopes[..., None, None].to(scores.dtype) * distance.abs()
+    return scores
 
+
+def _in_window(distance: Tensor, window: tuple[int, int], queries: _Side, keys: _Side) -> Tensor:
     visible = queries.real[:, None, :, None] & keys.real[:, None, None]
-    left, right = options.window
+    left, right = window
     if left >= 0:
         visible = visible & (distance >= -left)
     if right >= 0:
         visible = visible & (distance <= right)
-    if inputs.mask is not None:
-        visible = visible & ~inputs.mask
-    return torch.where(visible, scores, -math.inf)
+    return visible
 
 
 def _softmax(scores: Tensor, sink: Tensor | None, real: Tensor) -> tuple[Tensor, Tensor, Tensor]:

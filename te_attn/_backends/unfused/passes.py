@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,8 +12,9 @@ from torch import Tensor
 
 from te_attn import _extension
 from te_attn._backends.base import Gradients, Inputs, Outputs
-from te_attn._backends.unfused.tiling import Group, Tiling
+from te_attn._backends.unfused.tiling import Group, Tiling, add_rows
 from te_attn._problem import Problem
+from te_attn._warn import constant_when_compiled
 
 # Whether this torch can multiply half-precision matrices into a float32 result.
 _WIDE_PRODUCTS = "dtype" in torch.ops.aten.bmm.overloads()
@@ -25,6 +28,8 @@ class Pass:
         q = inputs.q
         self.real = outputs.lse.dtype
         self.operand = q.dtype if q.is_cuda and _WIDE_PRODUCTS else self.real
+        # torch's setting is global, so it is avoided, not changed.
+        self.widens = self.operand == torch.float32 and rounds_float32_products(q.is_cuda)
         self.stream = _stream(q)
         self.spans = measure_spans(problem, inputs)
         self.tiling = Tiling(problem, inputs, self.spans)
@@ -34,9 +39,10 @@ class Pass:
         wide: dict[str, Any] = {} if self.operand == self.real else {"out_dtype": self.real}
         if left.numel() == 0 or right.numel() == 0:
             return left.new_zeros((*left.shape[:3], right.shape[3]), dtype=self.real)
-        return torch.bmm(left.flatten(0, 1), right.flatten(0, 1), **wide).unflatten(
-            0, left.shape[:2]
-        )
+        if self.widens:
+            left, right = left.double(), right.double()
+        products = torch.bmm(left.flatten(0, 1), right.flatten(0, 1), **wide)
+        return products.to(self.real).unflatten(0, left.shape[:2])
 
     def by_kv_head(self, tensor: Tensor) -> Tensor:
         """Stacks the rows of the query heads that share keys, so that keys are never repeated."""
@@ -80,7 +86,7 @@ class Forward(Pass):
             outputs.lse_residual.zero_()
         out = tiling.q.collector(outputs.out, outputs.out.dtype)
         for group in tiling.groups():
-            all_keys = tiling.kv.pick(group.sequences, range(tiling.seq_kv))
+            all_keys = tiling.pick_keys(group)
             k, v = all_keys.take(inputs.k, self.operand), all_keys.take(inputs.v, self.operand)
             for rows, keys in group.steps:
                 queries = tiling.q.pick(group.sequences, rows, group.first_rows)
@@ -101,9 +107,9 @@ class Backward(Pass):
         self.dbias = None
         if gradients.dbias is not None:
             self.dbias = torch.zeros_like(gradients.dbias, dtype=self.real)
-        if self.problem.is_empty:
-            self.dk.zero_()
-            self.dv.zero_()
+        if not self.tiling.kv.gathers:
+            self.dk[:, self.tiling.seq_kv :].zero_()
+            self.dv[:, self.tiling.seq_kv :].zero_()
         for group in self.tiling.groups():
             self._run_group(group)
         for target, collected in zip(gradients, (self.dq, self.dk, self.dv), strict=False):
@@ -113,13 +119,13 @@ class Backward(Pass):
             gradients.dbias.copy_(self.dbias.mul_(self.problem.bias_scale))
 
     def _run_group(self, group: Group) -> None:
-        all_keys = self.tiling.kv.pick(group.sequences, range(self.tiling.seq_kv))
+        all_keys = self.tiling.pick_keys(group)
         k, v = (all_keys.take(tensor, self.operand) for tensor in (self.inputs.k, self.inputs.v))
         dk, dv = torch.zeros_like(k, dtype=self.real), torch.zeros_like(v, dtype=self.real)
         for rows, keys in group.steps:
             self._run_block(group, rows, keys, *(_cut(tensor, keys) for tensor in (k, v, dk, dv)))
-        all_keys.put(self.dk, dk)
-        all_keys.put(self.dv, dv)
+        all_keys.put(self.dk, dk, self.problem.deterministic)
+        all_keys.put(self.dv, dv, self.problem.deterministic)
 
     def _run_block(
         self, group: Group, rows: range, keys: range, k: Tensor, v: Tensor, dk: Tensor, dv: Tensor
@@ -140,7 +146,7 @@ class Backward(Pass):
         if self.dsink is not None:
             self.dsink += delta.sum((0, 2))
         if self.dbias is not None and keys:
-            _add_to_bias(self.dbias, dprobs, group, rows, keys)
+            _add_to_bias(self.dbias, dprobs, group, rows, keys, self.problem.deterministic)
 
 
 def measure_spans(problem: Problem, inputs: Inputs) -> Tensor:
@@ -153,35 +159,43 @@ def measure_spans(problem: Problem, inputs: Inputs) -> Tensor:
     return spans
 
 
-@torch.no_grad()
-def dropout_factors(problem: Problem, inputs: Inputs) -> Tensor:
-    """What dropout multiplies each probability by: [batch, heads, seq_q, seq_kv]."""
-    shape = (problem.batch, problem.heads, problem.seq_q, problem.seq_kv)
-    dtype = torch.promote_types(inputs.q.dtype, torch.float32)
-    scores, probs = (inputs.q.new_zeros(shape, dtype=dtype) for _ in range(2))
-    if not problem.is_empty:
-        # With equal scores, a visible probability is 0 only where it is dropped.
-        plain = inputs._replace(bias=None, slopes=None, sink=None)
-        lse = scores.new_empty((len(inputs.q), problem.heads, inputs.q.shape[1]))
-        spans = measure_spans(problem, inputs)
-        _extension.part("unfused").Step(
-            _extension.native(problem),
-            plain,
-            Outputs(probs, lse),
-            spans,
-            None,
-            (0, 0, 0),
-            scores,
-            probs,
-        ).run(_stream(scores), torch.get_num_threads())
-    return probs.sign() / (1 - problem.dropout)
+def kept_scores(
+    seed: Tensor, shape: Sequence[int], dropout: float, head_offset: int, batch_offset: int
+) -> Tensor:
+    """Bool [batch, heads, seq_q, seq_kv]: the scores that dropout keeps under this seed."""
+    scores, probs = (seed.new_zeros(shape, dtype=torch.float32) for _ in range(2))
+    if scores.numel():
+        # With equal scores, a probability is 0 only where it is dropped.
+        batch, heads, seq_q, seq_kv = shape
+        sizes = {"batch": batch, "heads": heads, "kv_heads": heads, "head_qk": 1, "head_v": 1}
+        problem = Problem(dtype="float32", seq_q=seq_q, seq_kv=seq_kv, **sizes)  # type: ignore[arg-type]
+        problem = replace(
+            problem, dropout=dropout, head_offset=head_offset, batch_offset=batch_offset
+        )
+        inputs = Inputs(scores, scores, scores, seed=seed)
+        outputs = Outputs(probs, scores.new_empty(shape[:3]))
+        with torch.cuda.device_of(seed):
+            where = measure_spans(problem, inputs), None, (0, 0, 0)
+            _extension.part("unfused").Step(
+                _extension.native(problem), inputs, outputs, *where, scores, probs
+            ).run(_stream(scores), torch.get_num_threads())
+    return probs != 0
+
+
+@constant_when_compiled
+def rounds_float32_products(on_gpu: bool) -> bool:
+    """Whether torch is set to multiply float32 matrices in TF32 or bfloat16."""
+    library: Any = torch.backends.cuda if on_gpu else torch.backends.mkldnn
+    return library.matmul.fp32_precision in ("tf32", "bf16")
 
 
 def _stream(tensor: Tensor) -> int | None:
     return _extension.current_stream(tensor) if tensor.is_cuda else None
 
 
-def _add_to_bias(dbias: Tensor, block: Tensor, group: Group, rows: range, keys: range) -> None:
+def _add_to_bias(
+    dbias: Tensor, block: Tensor, group: Group, rows: range, keys: range, in_order: bool
+) -> None:
     entries, heads, bias_rows, bias_keys = dbias.shape
     if bias_keys > 1:
         dbias = dbias[..., keys.start : keys.stop]
@@ -197,7 +211,7 @@ def _add_to_bias(dbias: Tensor, block: Tensor, group: Group, rows: range, keys: 
     # An entry's heads lie between its rows in memory, so each head has its own index.
     head = torch.arange(heads, device=block.device)[:, None]
     index = (entry[:, None] * heads + head) * bias_rows + row[:, None] % bias_rows
-    dbias.view(-1, dbias.shape[3]).index_add_(0, index.flatten(), block.flatten(0, 2))
+    add_rows(dbias.view(-1, dbias.shape[3]), index.flatten(), block.flatten(0, 2), in_order)
 
 
 def _with_heads(tensor: Tensor, heads: int) -> Tensor:

@@ -1,7 +1,7 @@
 """Cuts a problem into blocks of scores of bounded size, and moves rows in and out of them.
 
 A tile is a run of one sequence's queries. The tiles of a group are computed together, and read
-their keys once. No value is read on the host unless the tensors are there already.
+their keys once.
 """
 
 from __future__ import annotations
@@ -18,6 +18,14 @@ from te_attn._problem import Problem
 # The most elements in one block of scores, and in one group's keys, wherever there is a choice.
 BUDGET = {"cpu": 1 << 21, "cuda": 1 << 26}
 MAX_TILE_ROWS = 1024  # shorter tiles skip more of what a causal mask or a window hides
+# The elements of work beyond which waiting for a GPU's lengths costs less than not knowing them.
+WORTH_A_WAIT = 1 << 24
+_UNBOUNDED = 1 << 29
+
+
+def is_remote(tensor: Tensor) -> bool:
+    """Whether reading its values makes the host wait."""
+    return tensor.is_cuda
 
 
 class Group(NamedTuple):
@@ -40,19 +48,27 @@ class Picked(NamedTuple):
         taken = self._cleared(source[self.entries, self.rows]).transpose(1, 2)
         return taken.to(dtype, memory_format=torch.contiguous_format).contiguous()
 
-    def put(self, target: Tensor, values: Tensor) -> None:
+    def put(self, target: Tensor, values: Tensor, in_order: bool = False) -> None:
         """Store [tiles, heads, rows, d] in a `Side.collector`."""
         values = self._cleared(values.transpose(1, 2))
         if isinstance(self.entries, slice) or isinstance(self.rows, slice):
             target[self.entries, self.rows] = values
         else:
             index = (self.entries * target.shape[1] + self.rows).flatten()
-            target.flatten(0, 1).index_add_(0, index, values.flatten(0, 1).to(target.dtype))
+            add_rows(target.flatten(0, 1), index, values.flatten(0, 1).to(target.dtype), in_order)
 
     def _cleared(self, values: Tensor) -> Tensor:
         return (
             values if self.hidden is None else values.masked_fill(self.hidden[..., None, None], 0)
         )
+
+
+def add_rows(target: Tensor, index: Tensor, rows: Tensor, in_order: bool) -> None:
+    """`in_order` asks for the same bits on every run, though an index may come twice."""
+    if in_order and target.is_cuda:
+        target.index_put_((index,), rows, accumulate=True)  # it sorts, and uses no atomics
+    else:
+        target.index_add_(0, index, rows)
 
 
 class Side:
@@ -111,7 +127,7 @@ class Tiling:
     """The groups of a problem. `spans` is int32 [batch, 2, 4], as csrc/common/ranges.h has it."""
 
     def __init__(self, problem: Problem, inputs: Inputs, spans: Tensor) -> None:
-        self.problem = problem
+        self.problem, self.spans = problem, spans
         self.budget = BUDGET[spans.device.type]
         packed_q, packed_kv = problem.q_format == "thd", problem.kv_format == "thd"
         gathers_kv = packed_q or packed_kv or inputs.page_table is not None
@@ -122,9 +138,42 @@ class Tiling:
         self.seq_q, self.seq_kv = problem.seq_q, problem.seq_kv
         if problem.is_empty:
             self.seq_kv = 0
-        elif spans.is_cpu and inputs.bias is None and inputs.mask is None:
-            self.seq_q = int(self.q.ends.max()) if packed_q else self.seq_q
-            self.seq_kv = int(self.kv.ends.max()) if gathers_kv else self.seq_kv
+        elif self._should_read_lengths():
+            longest_q, longest_kv = spans[:, :, 2].amax(0).tolist()
+            if inputs.bias is not None or inputs.mask is not None:  # which end at the bounds
+                longest_q, longest_kv = min(longest_q, self.seq_q), min(longest_kv, self.seq_kv)
+            self.seq_q, self.seq_kv = longest_q if packed_q else self.seq_q, longest_kv
+
+    def _should_read_lengths(self) -> bool:
+        """On a GPU: only if a whole buffer or cache is all that bounds a large call's lengths."""
+        problem = self.problem
+        if problem.padding != "cu_seqlens":
+            return False
+        if not is_remote(self.spans):
+            return True
+        if problem.kv_format == "thd":
+            is_loose = problem.batch > 1 and problem.seq_kv >= problem.tokens_kv
+        else:
+            is_loose = self.kv.page_table is not None or problem.seq_q < problem.seq_kv
+        queries = problem.tokens_q or problem.batch * problem.seq_q
+        per_key = max(queries * problem.heads, problem.batch * problem.kv_heads * problem.head_qk)
+        is_capturing = self.spans.is_cuda and torch.cuda.is_current_stream_capturing()
+        return is_loose and per_key * problem.seq_kv > WORTH_A_WAIT and not is_capturing
+
+    def pick_keys(self, group: Group) -> Picked:
+        """Those outside every query's window count as hidden: a cache may have freed them."""
+        problem, picked = self.problem, self.kv.pick(group.sequences, range(self.seq_kv))
+        is_square = problem.padding == "none" and problem.seq_q == problem.seq_kv
+        if problem.window == (-1, -1) or (is_square and not problem.has_offsets):
+            return picked
+        _, q_first, q_end, q_position, _, _, kv_end, kv_position = (
+            self.spans[group.sequences].flatten(1).T[..., None]
+        )
+        diagonal = q_position - kv_position + (kv_end - q_end) * problem.bottom_right
+        keys = torch.arange(self.seq_kv, device=self.spans.device) - diagonal
+        left, right = (_UNBOUNDED if bound < 0 else bound for bound in problem.window)
+        unseen = (keys < q_first - left) | (keys >= q_end + right)
+        return picked._replace(hidden=unseen if picked.hidden is None else unseen | picked.hidden)
 
     def groups(self) -> Iterator[Group]:
         if 0 in (self.problem.batch, self.seq_q, self.q.capacity):
@@ -142,12 +191,10 @@ class Tiling:
         """Tiles of the average length at most: then they have under twice the buffer's rows."""
         batch, tokens = self.problem.batch, self.q.capacity
         height, width = self._tile_rows_and_tiles_per_group(min(-(-tokens // batch), self.seq_q))
-        if self.problem.deterministic:
-            width = 1  # tiles of one sequence would add to its keys' gradients in any order
         counts = (self.q.ends + (height - 1)) // height
         ends = counts.cumsum(0)
         most = min((tokens + batch * (height - 1)) // height, batch * -(-self.seq_q // height))
-        tiles = torch.arange(int(ends[-1]) if ends.is_cpu else most, device=ends.device)
+        tiles = torch.arange(most if is_remote(ends) else int(ends[-1]), device=ends.device)
         sequences = torch.searchsorted(ends, tiles, right=True).clamp(max=batch - 1)
         first_rows = (tiles - (ends - counts)[sequences]) * height
         steps = [(range(height), range(self.seq_kv))]
