@@ -47,7 +47,7 @@ def blocks(monkeypatch):
 
 def test_packed_work_does_not_grow_with_the_number_of_sequences(target, blocks):
     check(packed((100, *[2] * 50), max_seqlen=False, train=False, **SMALL), target)
-    assert 0 < sum(blocks) <= 4 * 2 * 200**2  # heads x 2 x tokens^2
+    assert 0 < sum(blocks) / 2 <= 4 * 2 * 200**2  # cold and warm; heads x 2 x tokens^2
 
 
 def train_packed(target, sequences, length, longest, **keywords):

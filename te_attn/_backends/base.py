@@ -70,7 +70,8 @@ class Outputs(NamedTuple):
     out: Tensor  # shaped as q with v's head size; dense in the caller's format
     lse: Tensor  # -inf for a row that is not real, or that has neither a key nor a sink
     # With a bias tensor: what rounding lse lost, so that a probability is
-    # exp(score - lse - lse_residual) even when the whole row is biased by finfo.min.
+    # exp(score - lse - lse_residual) even when the whole row is biased by finfo.min. Flash and
+    # unfused get it for any call that needs a gradient, to stay exact at very large scores.
     lse_residual: Tensor | None = None
     row_max: Tensor | None = None  # for max logit: the largest visible score, or -inf
 

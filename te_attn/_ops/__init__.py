@@ -52,7 +52,7 @@ def forward(
 ) -> tuple[Outputs, Selection]:
     """The forward alone, outside autograd. Dropout needs `inputs.seed`."""
     inputs = layout.unflatten(_readable(*layout.flatten(inputs)))
-    _, outputs = layout.allocate_outputs(inputs, options)
+    _, outputs = layout.allocate_outputs(inputs, options, needs_grad)
     return outputs, run_forward(inputs, options, outputs, needs_grad, needs_bias_grad)[0]
 
 

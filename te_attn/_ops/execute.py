@@ -42,7 +42,11 @@ def run_forward(
         selection = tuned_choice(selection, inputs, outputs, settings)
     while True:
         try:
-            repeat = _runner(selection.backend, problem).forward(problem, inputs, outputs)
+            runner = _runner(selection.backend, problem)
+            known = _known_to(runner, inputs, outputs)
+            if known is not outputs and outputs.lse_residual is not None:
+                outputs.lse_residual.zero_()
+            repeat = runner.forward(problem, inputs, known)
             break
         except PlanError as error:
             selection = choose_again(problem, device, settings, selection.backend, error)
@@ -74,7 +78,9 @@ def run_backward(
     inputs = with_slopes(inputs, options)
     dlse = None if dlse is None else dlse.contiguous()
     try:
-        return _runner(backend, problem).backward(problem, inputs, outputs, dout, dlse, gradients)
+        runner = _runner(backend, problem)
+        known = _known_to(runner, inputs, outputs)
+        return runner.backward(problem, inputs, known, dout, dlse, gradients)
     except PlanError as error:
         settings = current_settings(options.backend)
         if problem.dropout:  # another backend would drop other scores than the forward did
@@ -95,6 +101,13 @@ def backward_backend(backend: str, problem: Problem, device: torch.device) -> st
 def _runner(name: str, problem: Problem) -> Backend:
     # Kernels are spared sizes of 0, but even an empty problem has rows to fill and a sink.
     return BACKENDS["unfused" if problem.is_empty else name]
+
+
+def _known_to(backend: Backend, inputs: Inputs, outputs: Outputs) -> Outputs:
+    """Only our own kernels use the residual where there is no bias."""
+    if inputs.bias is not None or backend.name in ("flash", "unfused"):
+        return outputs
+    return outputs._replace(lse_residual=None)
 
 
 def _is_not_current(tensor: Tensor) -> bool:

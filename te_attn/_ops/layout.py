@@ -58,7 +58,9 @@ def statistics_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype == torch.float64 else torch.float32
 
 
-def allocate_outputs(inputs: Inputs, options: Options) -> tuple[Tensor, Outputs]:
+def allocate_outputs(
+    inputs: Inputs, options: Options, needs_grad: bool = False
+) -> tuple[Tensor, Outputs]:
     """The output with its heads merged, and everything that a backend fills."""
     q = inputs.q
     entries, rows, heads, _ = q.shape
@@ -71,7 +73,7 @@ def allocate_outputs(inputs: Inputs, options: Options) -> tuple[Tensor, Outputs]
         merged = q.new_empty((*leading, heads * head_size))
         out = merged.view(entries, rows, heads, head_size)
     lse = q.new_empty((entries, heads, rows), dtype=statistics_dtype(q.dtype))
-    residual = None if inputs.bias is None else torch.empty_like(lse)
+    residual = torch.empty_like(lse) if needs_grad or inputs.bias is not None else None
     row_max = torch.empty_like(lse) if options.return_max_logit else None
     return merged, Outputs(out, lse, residual, row_max)
 

@@ -114,7 +114,8 @@ def _forward(names_choice: bool, *arguments: Any) -> tuple[Tensor, ...]:
 
 def _fake_forward(names_choice: bool, *arguments: Any) -> tuple[Tensor, ...]:
     stored, options = _read_call(arguments)
-    merged, outputs = layout.allocate_outputs(layout.canonical(stored, options), options)
+    inputs, needs_grad = layout.canonical(stored, options), arguments[_CALL_LENGTH]
+    merged, outputs = layout.allocate_outputs(inputs, options, needs_grad)
     place = "meta" if merged.device.type == "meta" else "cpu"
     choice = torch.empty(1, dtype=torch.int64, device=place) if names_choice else None
     return _or_empty((merged, *outputs[1:], choice), outputs.lse)
@@ -129,7 +130,7 @@ def _backward(*arguments: Any) -> tuple[Tensor, ...]:
         backend = backward_backend(backend, problem, merged.device)
     else:
         backend = choose(problem, merged.device, current_settings(options.backend)).backend
-    results = merged, lse, None if stored.bias is None else residual, None
+    results = merged, lse, residual if residual.numel() else None, None
     dlse = None if dlse is None else dlse.contiguous()
     given = *_with_slopes(arguments, options), *results, dout, dlse
     whole = repeat.backward(backend, problem, options, given)

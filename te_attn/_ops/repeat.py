@@ -45,7 +45,7 @@ def forward(
         return done.again(tensors), done
 
     inputs = layout.canonical(layout.unflatten(tensors), options)
-    merged, outputs = layout.allocate_outputs(inputs, options)
+    merged, outputs = layout.allocate_outputs(inputs, options, needs_grad)
     results = (merged, *outputs[1:])
     selection, repeat = run_forward(inputs, options, outputs, needs_grad, needs_bias_grad)
     again = _repeater(repeat, tensors, results) if values else None

@@ -97,7 +97,6 @@ class _Blockwise(torch.autograd.Function):
                 shares = []
                 for block in blocks.against(inputs, source, shard):
                     lse, residual = statistics[block.q_half]
-                    residual = None if inputs.bias is None else residual
                     whole = Outputs(half(out, block.q_half), lse, residual)
                     upstream, backend = half(dout, block.q_half), next(backends)
                     found = _ops.backward(
