@@ -1,6 +1,6 @@
 """Attention for PyTorch with Transformer Engine's interface, on a backend chosen for each call."""
 
-from te_attn import _requirements, backends  # noqa: F401 - the check comes first, context_parallel
+from te_attn import _requirements, backends, context_parallel  # noqa: F401 - the check comes first
 from te_attn._arguments.scores import prepare_mask
 from te_attn._functional import attention
 from te_attn._inference import InferenceParams

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from enum import Enum
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from te_attn._arguments import options as check
 from te_attn._arguments.inputs import unread_mask_warning
+from te_attn._arguments.order import softcap_may_be_left_out
 from te_attn._arguments.scalars import choice, integer
 from te_attn._functional import Mask
 from te_attn._inference import InferenceParams, attend_cached
@@ -17,6 +19,7 @@ from te_attn._layer import read_layer_call
 from te_attn._ops import attend_given, attend_stored, draw_seed
 from te_attn._options import Options
 from te_attn._parallel import attend_sharded, shard_count
+from te_attn._policies import DISPATCHES, attend_by_policy, refuse_beside_policies
 from te_attn._selection import Selection
 from te_attn._selection.record import Record
 from te_attn._selection.settings import backend_name
@@ -44,11 +47,14 @@ class DotProductAttention(torch.nn.Module):
         attn_mask_type: "no_mask", "padding", "causal", "padding_causal", "causal_bottom_right",
             "padding_causal_bottom_right" or "arbitrary".
         window_size: How many keys to the (left, right) of its diagonal a query sees.
+        softcap: Squashes each scaled score s to softcap * tanh(s / softcap); 0 or None is off.
         softmax_type: "vanilla", "off-by-one" or "learnable".
-        softcap: Squashes each scaled score s to softcap * tanh(s / softcap).
         backend: Forces "flash", "fused" or "unfused".
     """
 
+    load_balancing_strategy: Enum | str = "dual_chunk_swap"  # for modules pickled without one
+
+    @softcap_may_be_left_out
     def __init__(
         self,
         num_attention_heads: int,
@@ -59,6 +65,7 @@ class DotProductAttention(torch.nn.Module):
         attn_mask_type: str = "causal",
         window_size: Sequence[int] | None = None,
         bottom_right_diagonal: bool | None = None,
+        softcap: float | None = 0.0,
         sequence_parallel: bool = False,
         tp_size: int = 1,
         get_rng_state_tracker: Callable[[], Any] | None = None,
@@ -74,7 +81,6 @@ class DotProductAttention(torch.nn.Module):
         return_max_logit: bool = False,
         name: str | None = None,
         *,
-        softcap: float | None = None,
         backend: str | None = None,
     ) -> None:
         super().__init__()
@@ -153,11 +159,16 @@ class DotProductAttention(torch.nn.Module):
         cp_global_ranks: list[int] | None,
         cp_stream: torch.cuda.Stream | None,
         cp_comm_type: str = "p2p",
+        load_balancing_strategy: Enum | str = "dual_chunk_swap",
     ) -> None:
         """Give the group over which sequences are split, or None; it may change between calls."""
+        strategy = getattr(load_balancing_strategy, "value", load_balancing_strategy)
+        choice("load_balancing_strategy", strategy, ("dual_chunk_swap",))
+        self.load_balancing_strategy = load_balancing_strategy
         self.cp_group, self.cp_global_ranks = cp_group, cp_global_ranks
         self.cp_stream, self.cp_comm_type = cp_stream, cp_comm_type
 
+    @softcap_may_be_left_out
     def forward(
         self,
         query_layer: Tensor | None = None,
@@ -174,6 +185,7 @@ class DotProductAttention(torch.nn.Module):
         attn_mask_type: str | None = None,
         window_size: Sequence[int] | None = None,
         bottom_right_diagonal: bool | None = None,
+        softcap: float | None = None,
         checkpoint_core_attention: bool = False,
         core_attention_bias_type: str = "no_bias",
         core_attention_bias: Tensor | None = None,
@@ -191,16 +203,29 @@ class DotProductAttention(torch.nn.Module):
         qkv_layer: Tensor | None = None,
         kv_layer: Tensor | None = None,
         qkv_interleave_dim: int = -3,
+        thd_attention_policies: Sequence[Mapping[str, Any]] | None = None,
+        thd_attention_policy_dispatch: str = "auto",
     ) -> Any:
         """The output, with its heads merged into the last axis; also the max logit if asked for.
 
-        `checkpoint_core_attention`, `fast_zero_fill`, `pad_between_seqs` and `num_splits` change
-        nothing: no backend keeps its scores, and gaps and splits are always handled.
+        `checkpoint_core_attention`, `fast_zero_fill`, `pad_between_seqs`, `num_splits` and
+        `thd_attention_policy_dispatch` change nothing: no backend keeps its scores, and gaps and
+        splits are always handled.
         """
         unsupported = (fp8_output, bf16_backward, score_mod, score_mod_bprop)
         if any(unsupported) or score_mod_tensors or score_mod_bprop_tensors:
             _refuse_missing_features(*unsupported, score_mod_tensors, score_mod_bprop_tensors)
-        if window_size is None and self.window_size[0] != -1:
+        if thd_attention_policy_dispatch != "auto":
+            choice("thd_attention_policy_dispatch", thd_attention_policy_dispatch, DISPATCHES)
+        if thd_attention_policies is not None:
+            refuse_beside_policies(
+                attn_mask_type=attn_mask_type,
+                window_size=window_size,
+                attention_mask=attention_mask,
+                inference_params=inference_params,
+            )
+            attn_mask_type = "padding"  # until each policy gives its own
+        elif window_size is None and self.window_size[0] != -1:
             window_size = self.window_size
         options = check.read_options(
             self.qkv_format if qkv_format is None else qkv_format,
@@ -210,7 +235,7 @@ class DotProductAttention(torch.nn.Module):
             core_attention_bias_type,
             self.attention_dropout if self.training else 0.0,
             self.softmax_scale,
-            self.softcap,
+            self.softcap if softcap is None else softcap,
             False,
             self.return_max_logit,
             False,
@@ -247,7 +272,9 @@ class DotProductAttention(torch.nn.Module):
             self.attention_type,
             self.softmax_type,
         )
-        if inference_params is None and self.cp_group is None and not options.dropout:
+        if thd_attention_policies is not None:
+            out, max_logit = self._attend_by_policy(options, layer, given, thd_attention_policies)
+        elif inference_params is None and self.cp_group is None and not options.dropout:
             out, _, max_logit = attend_given(read_layer_call, options, layer, given, self._record)
         elif self.cp_group is not None or (options.dropout and self._forks_generator):
             out, _, max_logit = self._attend_uncompiled(options, layer, given, inference_params)
@@ -260,9 +287,7 @@ class DotProductAttention(torch.nn.Module):
         shards = 1 if self.cp_group is None else shard_count(self.cp_group)
         stored, options = read_layer_call(options, layer, given, cache, shards)
         if options.dropout and self._forks_generator:
-            assert self.get_rng_state_tracker is not None
-            with self.get_rng_state_tracker().fork():
-                stored = stored._replace(seed=draw_seed(stored.q.device))
+            stored = stored._replace(seed=self._tracked_seed(stored.q.device))
         if cache is not None:
             return attend_cached(cache, self.layer_number, stored, options, self._record)
         if shards > 1:
@@ -272,6 +297,24 @@ class DotProductAttention(torch.nn.Module):
     # A tracker or an exchange breaks the graph, and torch 2.11 and earlier fail to carry checked
     # arguments across a break.
     _attend_uncompiled = torch._disable_dynamo(_attend_with_state)
+
+    def _attend_by_policy(self, options: Options, layer: Any, given: Any, policies: Any) -> Any:
+        if options.q_format != "thd":
+            raise ValueError(
+                f"qkv_format is {options.q_format!r}; expected 'thd' with thd_attention_policies"
+            )
+        if self.cp_group is not None and shard_count(self.cp_group) > 1:
+            refuse_beside_policies(cp_group=self.cp_group)
+        stored, options = read_layer_call(options, layer, given)
+        if options.dropout:  # one seed, so that a sequence's pattern is that of a plain call
+            draw = self._tracked_seed if self._forks_generator else draw_seed
+            stored = stored._replace(seed=draw(stored.q.device))
+        return attend_by_policy(policies, stored, options, self._record)
+
+    def _tracked_seed(self, device: torch.device) -> Tensor:
+        assert self.get_rng_state_tracker is not None
+        with self.get_rng_state_tracker().fork():
+            return draw_seed(device)
 
     @property
     def _forks_generator(self) -> bool:

@@ -1,11 +1,15 @@
 """What the module adds to the function: its state, its checkpoints and tensor parallelism."""
 
 import copy
+import enum
 import inspect
 import io
 import pickle
+import subprocess
+import sys
 import warnings
 from contextlib import contextmanager
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -28,17 +32,78 @@ def positional(function):
 
 def test_arguments_are_in_transformer_engines_order():
     constructor = """num_attention_heads kv_channels num_gqa_groups attention_dropout qkv_format
-        attn_mask_type window_size bottom_right_diagonal sequence_parallel tp_size
+        attn_mask_type window_size bottom_right_diagonal softcap sequence_parallel tp_size
         get_rng_state_tracker tp_group layer_number attention_type cp_group cp_global_ranks
         cp_stream cp_comm_type softmax_scale softmax_type return_max_logit name"""
     forward = """query_layer key_layer value_layer attention_mask qkv_format cu_seqlens_q
         cu_seqlens_kv cu_seqlens_q_padded cu_seqlens_kv_padded max_seqlen_q max_seqlen_kv
-        attn_mask_type window_size bottom_right_diagonal checkpoint_core_attention
+        attn_mask_type window_size bottom_right_diagonal softcap checkpoint_core_attention
         core_attention_bias_type core_attention_bias alibi_slopes fast_zero_fill inference_params
         pad_between_seqs fp8_output bf16_backward num_splits score_mod score_mod_bprop
-        score_mod_tensors score_mod_bprop_tensors qkv_layer kv_layer qkv_interleave_dim"""
+        score_mod_tensors score_mod_bprop_tensors qkv_layer kv_layer qkv_interleave_dim
+        thd_attention_policies thd_attention_policy_dispatch"""
     assert positional(DotProductAttention.__init__) == constructor.split()
     assert positional(DotProductAttention.forward) == forward.split()
+
+
+def test_every_public_name_resolves_after_a_bare_import():
+    code = "import te_attn; [getattr(te_attn, name) for name in te_attn.__all__]"
+    subprocess.run([sys.executable, "-c", code], check=True, cwd=Path(te_attn.__file__).parents[1])
+
+
+@pytest.mark.parametrize("softcap", [1.5, 1.0, 2, 1, 0, 0.0, None], ids=repr)
+@pytest.mark.parametrize("flag", [False, True])
+def test_softcap_in_transformer_engines_positions(qkv, softcap, flag):
+    before = (4, 8, None, 0.0, "sbhd", "causal", None, None)
+    for module in (
+        DotProductAttention(*before, softcap, flag, 1, None, None, 7),
+        DotProductAttention(*before, softcap, sequence_parallel=flag, layer_number=7),
+    ):
+        assert (module.sequence_parallel, module.layer_number) == (flag, 7)
+        assert torch.equal(module(*qkv), te_attn.attention(*qkv, softcap=softcap))
+
+    module, before = DotProductAttention(4, 8, softcap=0.5), (*qkv, *[None] * 11)
+    alibi = {"core_attention_bias_type": "alibi"}
+    expected = te_attn.attention(*qkv, softcap=0.5 if softcap is None else softcap, **alibi)
+    assert torch.equal(module(*before, softcap, flag, "alibi"), expected)
+    assert torch.equal(module(*before, softcap, checkpoint_core_attention=flag, **alibi), expected)
+    assert torch.equal(module(*qkv, softcap=softcap, **alibi), expected)
+    assert module.softcap == 0.5
+
+
+@pytest.mark.parametrize("softcap", [1.0, 30, 0.0])
+def test_softcap_as_the_last_positional_argument(qkv, softcap):
+    module = DotProductAttention(4, 8, None, 0.0, "sbhd", "causal", None, None, softcap)
+    assert module.softcap == softcap and module.sequence_parallel is False
+    out = DotProductAttention(4, 8, softcap=0.5)(*qkv, *[None] * 11, softcap)
+    assert torch.equal(out, te_attn.attention(*qkv, softcap=softcap))
+
+
+@pytest.mark.parametrize("later", [(2.0, False), (False, "no_bias")], ids=str)
+def test_both_orders_compile_and_export(qkv, later):
+    module, arguments = DotProductAttention(4, 8), (*qkv, *[None] * 11, *later)
+    compiled = torch.compile(module, fullgraph=True, backend="aot_eager")
+    exported = torch.export.export(module, arguments).module()
+    for traced in (compiled, exported):
+        assert torch.equal(traced(*arguments), te_attn.attention(*qkv, softcap=later[0] or None))
+
+
+@pytest.mark.parametrize("softcap", [-1.0, float("inf"), float("nan")])
+def test_a_calls_softcap_is_checked(qkv, softcap):
+    with pytest.raises(ValueError, match="softcap is"):
+        DotProductAttention(4, 8)(*qkv, softcap=softcap)
+
+
+def test_load_balancing_strategy():
+    names = ("dual_chunk_swap", "no_load_balance")
+    usual, experimental = enum.Enum("CPLoadBalancingStrategy", {n.upper(): n for n in names})
+    module = DotProductAttention(4, 8)
+    for strategy in (usual.value, usual):
+        module.set_context_parallel_group(None, None, None, "a2a", strategy)
+        assert module.load_balancing_strategy is strategy
+    with pytest.raises(ValueError, match="load_balancing_strategy is 'no_load_balance'"):
+        module.set_context_parallel_group(None, [0], None, load_balancing_strategy=experimental)
+    assert (module.load_balancing_strategy, module.cp_comm_type) == (usual, "a2a")
 
 
 @pytest.mark.parametrize(

@@ -51,6 +51,15 @@ def window(value: Any, mask: str) -> tuple[tuple[int, int], str]:
     return used, f"window_size {(left, right)} is taken as {used} under attn_mask_type {mask!r}"
 
 
+def band(mask: str, window_size: Any, bottom_right: object) -> tuple[tuple[int, int], bool, str]:
+    """The window and the diagonal's corner as `Options` has them, and `window`'s warning."""
+    (left, right), warning = window(window_size, mask)
+    if "causal" in mask:
+        bottom_right = "bottom_right" in mask
+    bounds = (left if left < UNBOUNDED else -1, right if right < UNBOUNDED else -1)
+    return bounds, bottom_right is None or bool(bottom_right), warning
+
+
 def dropout(value: object) -> float:
     if value is False:  # as from `training and 0.1`
         return 0.0
@@ -89,15 +98,13 @@ def _read(
     if tensor_format == "thd" and "padding" not in mask and mask != "arbitrary":
         padded = "padding" if mask == "no_mask" else f"padding_{mask}"
         raise ValueError(f"attn_mask_type is {mask!r}; qkv_format 'thd' expects {padded!r}")
-    (left, right), warning = window(window_size, mask)
-    if "causal" in mask:
-        bottom_right_diagonal = "bottom_right" in mask
+    bounds, bottom_right, warning = band(mask, window_size, bottom_right_diagonal)
     options = Options(
         q_format=tensor_format,
         kv_format=tensor_format,
         mask_type=mask,
-        window=(left if left < UNBOUNDED else -1, right if right < UNBOUNDED else -1),
-        bottom_right=bottom_right_diagonal is None or bool(bottom_right_diagonal),
+        window=bounds,
+        bottom_right=bottom_right,
         scale=scale(softmax_scale),
         softcap=softcap(cap),
         bias_type=choice("core_attention_bias_type", bias_type, BIAS_TYPES),
