@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import reduce
 from typing import Any, NamedTuple
 
@@ -23,8 +23,8 @@ class Packing(NamedTuple):
 
     cu_seqlens_q: Tensor
     cu_seqlens_kv: Tensor
-    max_seqlen_q: int
-    max_seqlen_kv: int
+    max_seqlen_q: int | None
+    max_seqlen_kv: int | None
 
 
 @dataclass(frozen=True)
@@ -37,14 +37,19 @@ class Pattern:
     packing: Packing | None = None
     hidden: Tensor | None = None  # [batch, 1, queries, keys], when nothing simpler will do
 
+    # What _transformers_packing.py needs to know.
+    chunk_size: int = 0  # of `hidden`, if that is causal within chunks and nothing more
+    is_split: bool = False  # it needs no look at `position_ids`
+    last_split: list[Any] = field(default_factory=list)  # the positions last seen, and the result
+
     def keywords(self) -> dict[str, Any]:
         extra: dict[str, Any]
         if self.packing is not None:
             masking, extra = "padding", self.packing._asdict()
+        elif self.hidden is not None:  # which includes the padding
+            masking, extra = "arbitrary", {"attention_mask": self.hidden}
         elif self.padding is not None:
             masking, extra = "padding", {"attention_mask": self.padding}
-        elif self.hidden is not None:
-            masking, extra = "arbitrary", {"attention_mask": self.hidden}
         else:
             masking, extra = "no_mask", {}
         return {**self.band.keywords(masking, bottom_right=self.bottom_right), **extra}
@@ -60,8 +65,7 @@ def create_mask(**request: Any) -> Tensor | None:
         request["q_offset"] = request["q_offset"].clone()
     pattern = _structured_pattern(**request)
     if pattern is None:
-        never_skip = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
-        pattern = Pattern(hidden=~masking_utils.sdpa_mask(**{**request, **never_skip}))
+        pattern = _dense_pattern(request)
     elif request.get("allow_is_bidirectional_skip") and _hides_nothing(pattern):
         return None
 
@@ -74,6 +78,17 @@ def create_mask(**request: Any) -> Tensor | None:
 
 def _hides_nothing(pattern: Pattern) -> bool:
     return pattern.band == FULL and pattern.padding is None and pattern.packing is None
+
+
+def _dense_pattern(request: dict[str, Any]) -> Pattern:
+    never_skip = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
+    hidden = ~masking_utils.sdpa_mask(**{**request, **never_skip})
+    real, hidden_keys = request.get("attention_mask"), None
+    if real is not None and real.dim() == 2:
+        offset = request.get("kv_offset", 0)
+        hidden_keys = _hidden_keys(real, request["kv_length"], offset, request["batch_size"])
+    padding = None if hidden_keys is None else (None, hidden_keys)
+    return Pattern(padding=padding, hidden=hidden, chunk_size=_promised_chunk_size(request))
 
 
 def _structured_pattern(
@@ -103,7 +118,7 @@ def _structured_pattern(
             return None
         if rule.positions is not None and not _keeps_distances(rule.positions, rule.sequence_ids):
             return None
-        return Pattern(rule.band, packing=_packing(rule.sequence_ids))
+        return Pattern(rule.band, packing=packing_of(rule.sequence_ids), is_split=True)
     if rule.positions is not None:
         return None
     if from_start or rule.band == FULL:
@@ -135,7 +150,7 @@ def _keeps_distances(positions: Tensor, sequence_ids: Tensor) -> bool:
     return bool(((positions.diff() == 1) | (sequence_ids.diff() != 0)).all())
 
 
-def _packing(sequence_ids: Tensor) -> Packing:
+def packing_of(sequence_ids: Tensor) -> Packing:
     is_start = torch.diff(sequence_ids, prepend=sequence_ids[:, :1] - 1) != 0
     bounds = torch.cat([is_start.flatten(), is_start.new_ones(1)]).nonzero().flatten().int()
     longest = int(bounds.diff().max())
@@ -206,3 +221,11 @@ def _promised_window(request: dict[str, Any]) -> _Rule | None:
     if request.get("allow_is_causal_skip"):
         return _Rule(Band(size - 1, 0))
     return _Rule(Band(size, size)) if request.get("allow_is_bidirectional_skip") else None
+
+
+def _promised_chunk_size(request: dict[str, Any]) -> int:
+    size, config = request.get("local_size"), request.get("config")
+    if not size or size == getattr(config, "sliding_window", None):
+        return 0
+    is_chunked = size == getattr(config, "attention_chunk_size", None)
+    return size if is_chunked and request.get("allow_is_causal_skip") else 0

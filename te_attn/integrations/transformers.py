@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -14,12 +13,18 @@ from transformers.utils import logging
 from te_attn import attention
 from te_attn.integrations._band import CAUSAL, FULL, Band
 from te_attn.integrations._deferred import Deferred
-from te_attn.integrations._transformers_mask import Packing, Pattern, create_mask
+from te_attn.integrations._scalars import number
+from te_attn.integrations._transformers_mask import Pattern, create_mask
+from te_attn.integrations._transformers_packing import (
+    as_dense,
+    given_packing,
+    split_by_lengths,
+    split_by_positions,
+)
 
 __all__ = ["register"]
 
 _logger = logging.get_logger(__name__)
-_PACKING_KEYWORDS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
 _REFUSED_KEYWORDS = {
     "indices": "a choice of keys",
     "block_indices": "a choice of keys",
@@ -52,11 +57,15 @@ def _attend(
     if len(query) == 1 and len(key) > 1:  # learned queries that the batch shares
         query = query.expand(len(key), -1, -1, -1)
     batch, heads, seq_q, _ = query.shape
-    pattern, additive_mask = _read_mask(module, attention_mask, (seq_q, key.size(2)), others)
-    pattern = _with_given_packing(pattern, others)
+    sizes = batch, seq_q, key.size(2)
+    pattern, additive_mask = _read_mask(module, attention_mask, sizes[1:], others)
+    if (packing := given_packing(others)) is not None:
+        pattern = split_by_lengths(pattern, packing, sizes)
+    elif not getattr(module, "is_cross_attention", False):
+        pattern = split_by_positions(pattern, others.get("position_ids"), sizes)
     bias = _joined_bias(position_bias, additive_mask, value.dtype)
     if pattern.packing is not None and bias is not None:
-        pattern = _unpacked(pattern, batch, seq_q, key.size(2))
+        pattern = as_dense(pattern, sizes)
 
     # Norms and rotary embeddings kept in float32 can leave the queries and keys wider.
     q, k, v = (tensor.to(value.dtype).transpose(1, 2) for tensor in (query, key, value))
@@ -73,7 +82,7 @@ def _attend(
         core_attention_bias_type="no_bias" if bias is None else "post_scale_bias",
         core_attention_bias=bias,
         attention_dropout=dropout,
-        softmax_scale=scaling,
+        softmax_scale=number("scaling", scaling),
         softcap=softcap,
         softmax_offset=s_aux,
         deterministic=bool(others.get("deterministic")),
@@ -106,7 +115,10 @@ def _read_mask(
             return mask.description, None
         mask = mask.materialise()
     mask = mask[(None,) * (4 - mask.dim())][..., : lengths[1]]
-    return (Pattern(), mask) if mask.is_floating_point() else (Pattern(hidden=mask == 0), None)
+    # Beside a mask of the caller's own, positions may repeat for other reasons, as in a draft tree.
+    if mask.is_floating_point():
+        return Pattern(is_split=True), mask
+    return Pattern(hidden=mask == 0, is_split=True), None
 
 
 def _declared_band(module: torch.nn.Module, others: dict[str, Any]) -> Band:
@@ -119,27 +131,6 @@ def _declared_band(module: torch.nn.Module, others: dict[str, Any]) -> Band:
         return band.within(Band.of_window(window))
     # A single number counts the query itself.
     return band.within(Band(window - 1, window - 1)) if window else band
-
-
-def _with_given_packing(pattern: Pattern, others: dict[str, Any]) -> Pattern:
-    """As for flash attention, a collator's lengths count when nothing is padded."""
-    given = [others.get(name) for name in _PACKING_KEYWORDS]
-    if any(part is None for part in given) or pattern.padding or pattern.hidden is not None:
-        return pattern
-    return replace(pattern, packing=Packing(*given))  # type: ignore[arg-type]
-
-
-def _unpacked(pattern: Pattern, batch: int, seq_q: int, seq_kv: int) -> Pattern:
-    """The same pattern as a dense mask, since a bias is indexed by batch row, not by sequence."""
-    assert pattern.packing is not None
-
-    def sequence_ids(cu_seqlens: Tensor, length: int) -> Tensor:
-        tokens = torch.arange(batch * length, device=cu_seqlens.device).view(batch, 1, length)
-        return torch.bucketize(tokens, cu_seqlens, right=True)
-
-    of_queries = sequence_ids(pattern.packing.cu_seqlens_q, seq_q)
-    of_keys = sequence_ids(pattern.packing.cu_seqlens_kv, seq_kv)
-    return replace(pattern, packing=None, hidden=of_queries[..., None] != of_keys[..., None, :])
 
 
 def _joined_bias(bias: Tensor | None, mask: Tensor | None, dtype: torch.dtype) -> Tensor | None:

@@ -1,6 +1,7 @@
 """Small models with random weights give what they give under `eager`."""
 
 import copy
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -115,11 +116,25 @@ def test_training_on_a_padded_batch(family, side, device, dtype, never_dense):
     rig.check(lambda model: training_steps(model, rig.tokens, real, attention_mask=real))
 
 
+def one_at_a_time(forward, lengths):
+    def run(tokens, position_ids, **inputs):
+        documents = (x.flatten().split(lengths) for x in (tokens, position_ids))
+        logits = [
+            forward(document[None], position_ids=positions[None], **inputs).logits[0]
+            for document, positions in zip(*documents, strict=True)
+        ]
+        return SimpleNamespace(logits=torch.cat(logits).unflatten(0, tokens.shape))
+
+    return run
+
+
 @each_family
 def test_training_on_packed_position_ids(family, device, dtype, never_dense):
     rig = Rig(family, device, dtype)
     rows = [[*range(10), *range(14)], [*range(24)], [*range(2, 5), 0, *range(20)]]
     positions = torch.tensor(rows, device=device)
+    for model in (rig.exact, rig.eager):  # not every model's own mask follows the positions
+        model.forward = one_at_a_time(model.forward, [10, 14, 24, 3, 1, 20])
     rig.check(lambda model: training_steps(model, rig.tokens, position_ids=positions))
 
 
