@@ -10,7 +10,7 @@ from torch import Tensor
 
 from te_attn._arguments import rows, scores
 from te_attn._arguments.qkv import Sizes
-from te_attn._arguments.scalars import integer
+from te_attn._arguments.scalars import integer, is_known
 from te_attn._backends.base import Inputs, Rows
 from te_attn._options import Options
 
@@ -99,8 +99,10 @@ def _dense_rows(
 
 def _longest(name: str, given: Any, axis: int, *per_score: Tensor | None) -> int | None:
     """The bound on a packed sequence's length, which a bias or a mask gives as well."""
+    if isinstance(given, Tensor) and torch.compiler.is_compiling():
+        given = None  # reading it would break the graph, and the buffer's length is a bound too
     longest = None if given is None else integer(name, given, 0)
-    if longest is not None and longest > sys.maxsize:  # the op takes 64 bits
+    if longest is not None and is_known(longest > sys.maxsize):  # the op takes 64 bits
         longest = sys.maxsize
     for tensor in per_score:
         if tensor is not None and tensor.shape[axis] != 1:

@@ -27,9 +27,18 @@ def integer(name: str, value: Any, minimum: int) -> int:
             value = operator.index(value)
         except TypeError:
             raise TypeError(f"{name} is {value!r}; expected an integer") from None
-    if value < minimum:
+    if is_known(value < minimum):
         raise ValueError(f"{name} is {value}; expected at least {minimum}")
     return value
+
+
+def is_known(condition: Any) -> bool:
+    """False if the condition depends on a tensor's values, which a traced graph cannot read."""
+    if not torch.compiler.is_compiling() and isinstance(condition, bool):
+        return condition
+    from torch.fx.experimental.symbolic_shapes import guard_or_false  # slow to import
+
+    return guard_or_false(condition)
 
 
 def real(name: str, value: Any, low: float, high: float, expected: str) -> float:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -11,12 +12,14 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from te_attn._arguments.scalars import tensor
+from te_attn.integrations._band import FULL
 from te_attn.integrations._flash_attn_calls import (
     CacheCall,
     as_flash_attn_lse,
     check_caches,
     indices,
     score_keywords,
+    visible_band,
 )
 
 
@@ -59,14 +62,14 @@ def flash_attn_with_kvcache(
             raise ValueError("rotary_cos or rotary_sin is given; expected k and v as well")
         rotate = partial(_rotate, cos=rotary_cos, sin=rotary_sin, interleaved=rotary_interleaved)
         # With no mask, flash-attn puts every query at the first new position.
-        advances = causal or max(window_size) >= 0
-        q = rotate(q, _positions(starts, q.size(1) if advances else 1))
-        k = rotate(k, _positions(starts, new_tokens))
+        advances = visible_band(causal, window_size) != FULL
+        q = rotate(q, _positions(starts, q.size(1) if advances else 1), cache.capacity)
+        k = rotate(k, _positions(starts, new_tokens), cache.capacity)
 
     keywords.update(qkv_format="bshd", return_lse=return_softmax_lse)
-    keywords.update(cache.real_rows(cache_leftpad, starts + new_tokens))
+    keywords.update(cache.real_rows(cache_leftpad, (starts + new_tokens).clamp(0, cache.capacity)))
     call = CacheCall.checked(q, cache.k, cache.v, cache.table, **keywords)
-    if k is not None and v is not None:  # only now that nothing can be refused
+    if k is not None and v is not None and k.numel():  # only now that the call is accepted
         cache.write(k, v, _positions(starts, new_tokens))
     result = call.run()
     out = (result[0] if return_softmax_lse else result).unflatten(-1, (q.size(2), -1))
@@ -93,6 +96,8 @@ class _Cache:
             )
         else:
             k, v = k[: self.batch], v[: self.batch]
+        if table is not None and table.size(1) == 0:
+            raise ValueError("block_table has no columns; expected a page for each sequence")
         self.k, self.v, self.table = k, v, table
         self.capacity = k.size(1) * (1 if table is None else table.size(1))
 
@@ -116,7 +121,7 @@ class _Cache:
             starts = torch.full((self.batch,), given, dtype=torch.int32, device=self.k.device)
         else:
             starts = indices("cache_seqlens", given, (self.batch,), self.k.device)
-            known = starts.tolist() if starts.is_cpu and not torch.compiler.is_compiling() else []
+            known = starts.tolist() if _is_readable(starts) else []
         for start in known:
             if not 0 <= start <= self.capacity - new_tokens:
                 raise ValueError(
@@ -126,12 +131,27 @@ class _Cache:
         return starts
 
     def write(self, k: Tensor, v: Tensor, positions: Tensor) -> None:
+        """Leaves out any token whose place is outside the table or the cache."""
+        inside = positions.clamp(0, self.capacity - 1)
+        page_size = self.k.size(1)
         if self.table is None:
-            place = torch.arange(self.batch, device=k.device)[:, None], positions
+            wanted = torch.arange(self.batch, device=k.device)[:, None].expand_as(inside)
         else:
-            page_size = self.k.size(1)
-            place = self.table.gather(1, positions // page_size), positions % page_size
-        self.k[place], self.v[place] = k, v
+            wanted = self.table.gather(1, inside // page_size)
+        pages = wanted.clamp(0, len(self.k) - 1)
+        fits = ((inside == positions) & (pages == wanted)).flatten()
+        if _is_readable(fits) and not fits.all():
+            raise ValueError(
+                f"block_table or cache_batch_idx holds {int(wanted[pages != wanted][0])} where a "
+                f"new token goes; expected 0 to {len(self.k) - 1}"
+            )
+        # Shapes cannot depend on values. So a token that does not fit repeats the write of one
+        # that does; and if none does, they all write back what the first one's place holds.
+        source = torch.arange(len(fits), device=k.device).where(fits, fits.max(0).indices)
+        place = pages.flatten()[source], (inside % page_size).flatten()[source]
+        any_fits = fits.any()
+        for cache, new in ((self.k, k), (self.v, v)):
+            cache[place] = new.flatten(0, 1)[source].where(any_fits, cache[place])
 
     def real_rows(self, leftpad: Tensor | None, ends: Tensor) -> dict[str, Any]:
         """As keywords of `te_attn.attention`."""
@@ -142,11 +162,18 @@ class _Cache:
         return {"attention_mask": (positions < begins[:, None]) | (positions >= ends[:, None])}
 
 
+def _is_readable(values: Tensor) -> bool:
+    """Without waiting for a GPU, or breaking a graph."""
+    return values.is_cpu and not torch.compiler.is_compiling()
+
+
 def _positions(starts: Tensor, count: int) -> Tensor:
     return starts[:, None] + torch.arange(count, device=starts.device)
 
 
-def _rotate(x: Tensor, positions: Tensor, cos: Any, sin: Any, interleaved: bool) -> Tensor:
+def _rotate(
+    x: Tensor, positions: Tensor, capacity: int, cos: Any, sin: Any, interleaved: bool
+) -> Tensor:
     """Applies the rotary embedding to the first channels, two for each column of `cos`."""
     cos, sin = tensor("rotary_cos", cos, x.device), tensor("rotary_sin", sin, x.device)
     if cos.dim() != 2 or cos.shape != sin.shape or 2 * cos.size(1) > x.size(-1):
@@ -157,7 +184,15 @@ def _rotate(x: Tensor, positions: Tensor, cos: Any, sin: Any, interleaved: bool)
     pairs = cos.size(1)
     first = slice(0, 2 * pairs, 2) if interleaved else slice(0, pairs)
     second = slice(1, 2 * pairs, 2) if interleaved else slice(pairs, 2 * pairs)
-    cos, sin = cos[positions, None].float(), sin[positions, None].float()
+    if _is_readable(positions) and (positions >= len(cos)).any():
+        raise ValueError(f"rotary_cos has {len(cos)} rows; expected {int(positions.max()) + 1}")
+    angles = len(cos)
+    rows = positions.clamp(0, angles - 1)
+    cos, sin = cos[rows, None].float(), sin[rows, None].float()
+    if angles < capacity:  # a token that is kept must not take another position's angles
+        cos = cos.masked_fill(
+            ((rows < positions) & (positions < capacity))[..., None, None], math.nan
+        )
     rotated = x.clone()
     rotated[..., first] = x[..., first] * cos - x[..., second] * sin
     rotated[..., second] = x[..., first] * sin + x[..., second] * cos

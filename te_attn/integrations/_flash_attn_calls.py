@@ -16,6 +16,18 @@ from te_attn._arguments.scalars import tensor
 from te_attn._backends.base import Inputs
 from te_attn._ops import Options, attend_stored
 from te_attn.integrations._band import CAUSAL, Band
+from te_attn.integrations._scalars import flag, number
+
+_LARGEST_INDEX = 2**31 - 1
+
+
+def visible_band(causal: bool, window_size: Any) -> Band:
+    if hasattr(window_size, "tolist"):  # a tensor or an array
+        window_size = window_size.tolist()
+    if not isinstance(window_size, (tuple, list)) or len(window_size) != 2:
+        raise TypeError(f"window_size is {window_size!r}; expected a pair (left, right)")
+    band = Band.of_window([number("window_size", bound) for bound in window_size])
+    return band.within(CAUSAL) if flag("causal", causal) else band
 
 
 def score_keywords(
@@ -27,13 +39,15 @@ def score_keywords(
     alibi_slopes: Tensor | None,
 ) -> dict[str, Any]:
     """flash-attn aligns masks and ALiBi at the bottom right."""
-    if not isinstance(window_size, (tuple, list)) or len(window_size) != 2:
-        raise TypeError(f"window_size is {window_size!r}; expected a pair (left, right)")
-    band = Band.of_window(window_size)
+    if isinstance(softmax_scale, bool):
+        raise TypeError(
+            f"softmax_scale is {softmax_scale}; expected a number or None. The order of arguments "
+            "is FlashAttention-2's, not 3's: pass softmax_scale and causal by keyword"
+        )
     return {
-        **(band.within(CAUSAL) if causal else band).keywords(masking, bottom_right=True),
-        "softmax_scale": softmax_scale,
-        "softcap": softcap,
+        **visible_band(causal, window_size).keywords(masking, bottom_right=True),
+        "softmax_scale": number("softmax_scale", softmax_scale),
+        "softcap": number("softcap", softcap),
         "core_attention_bias_type": "no_bias" if alibi_slopes is None else "alibi",
         "alibi_slopes": alibi_slopes,
     }
@@ -52,6 +66,8 @@ def indices(name: str, value: object, shape: tuple[int, ...], device: torch.devi
     if checked.dim() != len(shape) or any(wanted not in (-1, size) for size, wanted in sizes):
         expected = ", ".join("any" if size == -1 else str(size) for size in shape)
         raise ValueError(f"{name} has shape {list(checked.shape)}; expected [{expected}]")
+    if checked.dtype == torch.int64:  # a value that wrapped around could look right
+        checked = checked.clamp(-1, _LARGEST_INDEX)
     return checked.int().contiguous()
 
 

@@ -20,6 +20,7 @@ from te_attn.integrations._flash_attn_calls import (
     indices,
     score_keywords,
 )
+from te_attn.integrations._scalars import number
 
 __all__ = [
     "flash_attn_func",
@@ -174,8 +175,8 @@ def _attend(
     deterministic: bool,
     return_lse: bool,
 ) -> Any:
-    keywords = score_keywords("no_mask" if layout is _DENSE else "padding", *scores)
-    keywords.update(layout, attention_dropout=dropout, return_lse=return_lse)
+    keywords = score_keywords("padding" if layout["qkv_format"] == "thd" else "no_mask", *scores)
+    keywords.update(layout, attention_dropout=number("dropout_p", dropout), return_lse=return_lse)
     if (block_table := tensors.pop("block_table", None)) is not None:
         q, k, v = tensors.values()
         check_caches(k, v, q)

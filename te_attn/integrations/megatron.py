@@ -21,6 +21,7 @@ from torch import Tensor
 
 from te_attn import DotProductAttention
 from te_attn._selection import current_settings
+from te_attn._warn import warn
 
 __all__ = ["CoreAttention"]
 
@@ -33,6 +34,7 @@ _PACKING_FIELDS = (
     "max_seqlen_q",
     "max_seqlen_kv",
 )
+_FP8_SETTINGS = ("fp8_dot_product_attention", "fp8_multi_head_attention")
 _PACKED_MASK_TYPES = {
     "no_mask": "padding",
     "causal": "padding_causal",
@@ -68,6 +70,9 @@ class CoreAttention(DotProductAttention):
                 "deterministic_mode is on; expected NVTE_ALLOW_NONDETERMINISTIC_ALGO=0 or "
                 "torch.use_deterministic_algorithms(True) as well"
             )
+        for name in _FP8_SETTINGS:
+            if getattr(config, name, False):
+                warn(f"{name} is set, but te_attn computes attention in the dtype of its inputs")
         if attention_dropout is None:
             attention_dropout = config.attention_dropout
         windowed = is_layer_window_attention(

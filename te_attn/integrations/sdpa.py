@@ -12,6 +12,7 @@ from torch.nn.attention.bias import CausalBias, CausalVariant
 
 from te_attn import attention
 from te_attn.integrations._band import CAUSAL, FULL
+from te_attn.integrations._scalars import flag, number
 
 __all__ = ["scaled_dot_product_attention"]
 
@@ -31,24 +32,47 @@ def scaled_dot_product_attention(
 
     True in a boolean `attn_mask` shows a key, and a floating-point one is added to the scores.
     `is_causal` aligns the first query with the first key. A row that sees no key gives zeros.
+    The result is laid out in memory as the query is.
     """
     _check_tensors(query=query, key=key, value=value)
+    dropout_p = number("dropout_p", dropout_p)
+    if dropout_p is True:
+        raise TypeError("dropout_p must be a number, got True; is_causal is the argument after it")
     leading, kv_heads = _leading_shape(query, key, value, enable_gqa)
     *batch, heads = leading or (1,)
     scores = (*batch, heads, query.size(-2), key.size(-2))
+    qkv = [query, key, value]
+    has_mask = attn_mask is not None and not isinstance(attn_mask, CausalBias)
+    if not has_mask and all(x.is_contiguous() and x.shape[:-2] == leading for x in qkv):
+        # As sequences of one head each, the output is written heads first and needs no copy.
+        qkv, batch, heads, kv_heads = [x.unsqueeze(-3) for x in qkv], list(leading), 1, 1
     out = attention(
-        _as_bshd(query, batch, heads),
-        _as_bshd(key, batch, kv_heads),
-        _as_bshd(value, batch, kv_heads),
+        _as_bshd(qkv[0], batch, heads),
+        _as_bshd(qkv[1], batch, kv_heads),
+        _as_bshd(qkv[2], batch, kv_heads),
         qkv_format="bshd",
         attention_type="cross",
         attention_dropout=0.0 if dropout_p == 1 else dropout_p,
-        softmax_scale=scale,
-        **_mask_keywords(attn_mask, is_causal, scores),
+        softmax_scale=number("scale", scale),
+        **_mask_keywords(attn_mask, flag("is_causal", is_causal), scores),
     )
     out = out.unflatten(-1, (heads, value.size(-1))).transpose(1, 2)
-    out = out.reshape(*leading, *out.shape[-2:])
+    out = _laid_out_like(query, out.reshape(*leading, *out.shape[-2:]))
     return out * 0 if dropout_p == 1 else out
+
+
+def _laid_out_like(query: Tensor, out: Tensor) -> Tensor:
+    """Dense, with its leading axes in memory in the order of the query's, as torch gives it."""
+    if query.dim() != 4 or query.shape[:-1] != out.shape[:-1] or query.is_contiguous():
+        return out.contiguous()
+    strides = [stride for stride, size in zip(query.stride(), query.shape, strict=True) if size > 1]
+    if query.stride(-1) != 1 or any(stride == 0 for stride in strides):
+        return out.contiguous()
+    order: list[int] = []
+    for axis in range(3):  # sorted() cannot be traced on symbolic strides
+        outer = [other for other in order if query.stride(other) >= query.stride(axis)]
+        order.insert(len(outer), axis)
+    return out.permute(*order, 3).contiguous().permute(*map(order.index, range(3)), 3)
 
 
 def _check_tensors(**tensors: Tensor) -> None:

@@ -175,6 +175,9 @@ def test_rotary(interleaved, causal):
         ({"v": torch.ones(2, 2, 1, 8)}, "v has shape"),
         ({"block_table": torch.zeros(3, 1, dtype=torch.int32)}, "block_table has shape"),
         ({"cache_leftpad": torch.zeros(3, dtype=torch.int32)}, "cache_leftpad has shape"),
+        ({"block_table": torch.tensor([[0], [-1]])}, "holds -1 where a new token goes"),
+        ({"cache_batch_idx": torch.tensor([0, 2**32])}, "where a new token goes"),
+        ({"rotary_cos": torch.ones(2, 4), "rotary_sin": torch.ones(2, 4)}, "rotary_cos has 2 rows"),
         ({"alibi_slopes": torch.ones(5)}, "alibi_slopes has shape"),
         ({"q": torch.ones(2, 2, 3, 8)}, "heads"),
     ],
@@ -185,3 +188,76 @@ def test_a_refused_call_leaves_the_cache_intact(change, message):
     with pytest.raises(ValueError, match=message):
         fa.flash_attn_with_kvcache(k_cache=caches[0], v_cache=caches[1], **arguments)
     assert not caches.any()
+
+
+@pytest.mark.parametrize("window", [torch.tensor([5, 2]), (torch.tensor(5), torch.tensor(2))])
+def test_scalars_may_come_in_tensors(window):
+    q = torch.randn(1, 12, 2, 8)
+    plain = {"softmax_scale": 0.25, "softcap": 2.0, "window_size": (5, 2)}
+    held = {
+        "softmax_scale": torch.tensor(0.25),
+        "softcap": torch.tensor(2.0),
+        "window_size": window,
+    }
+    expected = formula(q[0], q[0], q[0], **plain)[0][None].float()
+    torch.testing.assert_close(fa.flash_attn_func(q, q, q, torch.tensor(0.0), **held), expected)
+    torch.testing.assert_close(fa.flash_attn_with_kvcache(q, q, q, **held), expected)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ((0.125, True), "FlashAttention-2's, not 3's"),
+        ((0.125, False), "FlashAttention-2's, not 3's"),
+        ((0.0, None, (5, 0)), r"causal is \(5, 0\)"),
+        ((0.0, None, 0.125), "causal is 0.125"),
+    ],
+)
+def test_arguments_in_another_order_are_refused(arguments, message):
+    q = torch.randn(1, 12, 2, 8)
+    with pytest.raises(TypeError, match=message):
+        fa.flash_attn_func(q, q, q, *arguments)
+
+
+@pytest.mark.parametrize("bound", ["int", "tensor", "item"])
+def test_varlen_compiles_whole(bound):
+    def attend(qkv, cu):
+        longest = 9 if bound == "int" else cu.diff().max()
+        longest = longest.item() if bound == "item" else longest
+        q, k, v = qkv.unbind(1)
+        separate = fa.flash_attn_varlen_func(q, k, v, cu, cu, longest, longest, causal=True)
+        return separate + fa.flash_attn_varlen_qkvpacked_func(qkv, cu, longest)
+
+    torch.compiler.reset()
+    compiled = torch.compile(attend, fullgraph=True, backend="aot_eager")
+    compiled = torch._dynamo.config.patch(capture_scalar_outputs=bound == "item")(compiled)
+    for bounds in ([0, 3, 12], [0, 8, 9, 14]):
+        qkv = torch.randn(bounds[-1], 3, 2, 8, requires_grad=True)
+        outs = [f(qkv, torch.tensor(bounds, dtype=torch.int32)) for f in (compiled, attend)]
+        torch.testing.assert_close(*outs)
+        torch.testing.assert_close(*(torch.autograd.grad(out.square().sum(), qkv) for out in outs))
+
+
+@pytest.mark.parametrize(
+    ("starts", "table", "written"),
+    [
+        ([7, 1], [[0, 1], [2, 3]], {7: (0, 0), 9: (1, 0), 10: (1, 1)}),
+        ([8, 900], [[0, 1], [2, 3]], {}),
+        ([-2, 1], [[0, 1], [2, 3]], {9: (1, 0), 10: (1, 1)}),
+        ([3, 3], [[0, -1], [2, 4]], {3: (0, 0), 11: (1, 0)}),
+    ],
+)
+def test_unread_places_outside_the_cache_are_not_written(starts, table, written, device, randn):
+    """A GPU's values are never read, and nor are a compiled call's."""
+    attend = fa.flash_attn_with_kvcache
+    if device == "cpu":
+        attend = torch.compile(attend, fullgraph=True, backend="eager")
+    caches, (q, k, v) = randn(2, 4, 4, 2, 16), randn(3, 2, 2, 2, 16)
+    expected = caches.clone().flatten(1, 2)
+    for slot, token in written.items():
+        expected[0, slot], expected[1, slot] = k[token], v[token]
+    starts, table = (torch.tensor(x, dtype=torch.int32, device=device) for x in (starts, table))
+    cos = q.new_ones(8, 8)
+    out = attend(q, *caches, k, v, cos, 0 * cos, cache_seqlens=starts, block_table=table)
+    assert torch.equal(caches.flatten(1, 2), expected)
+    assert out.isfinite().all()

@@ -195,3 +195,10 @@ def test_settings_that_cannot_be_honoured_are_refused(changes, error, message):
     vars(config).update(changes)
     with pytest.raises(error, match=message):
         CoreAttention(config, 1, AttnMaskType.causal, "self")
+
+
+@pytest.mark.parametrize("name", ["fp8_dot_product_attention", "fp8_multi_head_attention"])
+def test_a_request_for_fp8_attention_gets_a_warning(name):
+    config = TransformerConfig(num_layers=1, hidden_size=128, num_attention_heads=4, **{name: True})
+    with pytest.warns(UserWarning, match=f"{name} is set"):
+        CoreAttention(config, 1, AttnMaskType.causal, "self")

@@ -91,3 +91,41 @@ def test_bad_arguments_are_named():
         scaled_dot_product_attention(q, q, q, torch.zeros(3, 20))
     with pytest.raises(TypeError, match="value must be a tensor"):
         scaled_dot_product_attention(q, q, None)
+
+
+@pytest.mark.parametrize("keywords", [{}, {"attn_mask": torch.zeros(20, 33)}, {"enable_gqa": True}])
+@pytest.mark.parametrize("order", [(0, 1, 2), (0, 2, 1), (2, 0, 1), (1, 2, 0)])
+def test_the_result_has_the_strides_that_torch_gives(order, keywords):
+    q = torch.empty_permuted(Q, (*order, 3)).normal_()
+    k = torch.randn(2, 2 if "enable_gqa" in keywords else 4, 33, 16)
+    actual = scaled_dot_product_attention(q, k, k, **keywords)
+    torch.testing.assert_close(actual, original(q, k, k, **keywords), check_stride=True)
+    assert actual.stride() == q.stride()
+
+
+@pytest.mark.parametrize("name", ["value_size", "three_axes", "five_axes", "broadcast_queries"])
+def test_a_contiguous_query_gives_a_contiguous_result(name):
+    assert scaled_dot_product_attention(*map(torch.randn, CALLS[name][:3])).is_contiguous()
+
+
+def test_strides_are_kept_when_compiled_for_any_length():
+    compiled = torch.compile(
+        scaled_dot_product_attention, fullgraph=True, dynamic=True, backend="aot_eager"
+    )
+    for q in (torch.randn(Q), torch.randn(20, 2, 4, 16).permute(1, 2, 0, 3)):
+        torch.testing.assert_close(compiled(q, q, q), original(q, q, q), check_stride=True)
+
+
+def test_scalars_may_come_in_tensors_that_need_no_gradient():
+    q, held = torch.randn(Q), {"scale": torch.tensor(0.25), "dropout_p": torch.tensor(0.0)}
+    actual = scaled_dot_product_attention(q, q, q, **held)
+    torch.testing.assert_close(actual, original(q, q, q, **held))
+    with pytest.raises(ValueError, match="scale requires a gradient"):
+        scaled_dot_product_attention(q, q, q, scale=torch.tensor(0.25, requires_grad=True))
+
+
+@pytest.mark.parametrize("arguments", [(None, True), (None, 0.0, 0.125)])
+def test_arguments_out_of_order_are_refused(arguments):
+    q = torch.randn(Q)
+    with pytest.raises(TypeError, match="is_causal"):
+        scaled_dot_product_attention(q, q, q, *arguments)
