@@ -1,6 +1,8 @@
 """Decoding with `InferenceParams` gives what one forward over the whole sequences gives."""
 
+import copy
 import math
+import pickle
 import runpy
 from pathlib import Path
 
@@ -248,6 +250,42 @@ def test_bad_arguments_are_named(change, message):
     arguments = {"num_heads_kv": 2, "head_dim_k": 8, "dtype": torch.float32, "device": "cpu"}
     with pytest.raises((TypeError, ValueError), match=message):
         te_attn.InferenceParams(2, 16, **(arguments | change))
+
+
+@pytest.mark.parametrize("paging", PAGING)
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_a_copy_goes_on_decoding(paging, duplicate):
+    decoder = Decoder(**paging)
+    decoder.check_step({0: 8, 1: 8})
+    decoder.cache = duplicate(decoder.cache)
+    decoder.check_step({1: 1})
+    decoder.check_step({2: 3, 1: 1})
+
+
+@pytest.mark.parametrize("whole", [False, True])
+def test_assigning_to_the_cache_reorders_beams_in_place(whole):
+    decoder = Decoder()
+    decoder.check_step({0: 8, 1: 8})
+    manager = decoder.cache.cache_manager
+    address = manager.cache[1][0].data_ptr()
+    swapped = {layer: (k[[1, 0, 2]], v[[1, 0, 2]]) for layer, (k, v) in manager.cache.items()}
+    if whole:
+        manager.cache = swapped
+    else:
+        manager.cache[1], manager.cache[2] = swapped[1], swapped[2]
+    decoder.cache.sequences.move_to_end(0)
+    decoder.check_step({1: 1, 0: 1})
+    assert manager.cache[1][0].data_ptr() == address
+
+
+def test_a_cache_of_another_shape_cannot_be_assigned():
+    decoder = Decoder()
+    decoder.check_step({0: 8})
+    layers = decoder.cache.cache_manager.cache
+    k, v = layers[1]
+    with pytest.raises(ValueError, match=r"cache\[1\] is assigned"):
+        layers[1] = 0 * k, v[:1]
+    decoder.check_step({0: 1})
 
 
 def test_the_example_runs(capsys):

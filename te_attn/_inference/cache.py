@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterator, Mapping, MutableMapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+
+from te_attn._arguments.scalars import tensor
 
 Lengths = Mapping[Hashable, int]  # tokens of each sequence, in the order of the batch
 
@@ -16,27 +19,68 @@ def locate(page_table: Tensor, positions: Tensor, page_size: int) -> tuple[Tenso
     return page_table.gather(1, (positions // page_size).long()).long(), positions % page_size
 
 
+class Geometry(NamedTuple):
+    """What a cache holds for each token."""
+
+    heads: int
+    widths: tuple[int, int]  # of the keys and of the values
+    dtype: torch.dtype
+    device: torch.device
+
+
 class Cache(ABC):
     """Keys and values [pages, page_size, heads, d] of every layer. Their addresses never change."""
 
-    def __init__(self, pages: int, page_size: int, device: torch.device) -> None:
-        self.pages, self.page_size, self.device = pages, page_size, device
-        self.cache: dict[int, tuple[Tensor, ...]] = {}
+    def __init__(self, pages: int, page_size: int, geometry: Geometry) -> None:
+        self.pages, self.page_size, self.geometry = pages, page_size, geometry
         self._slots: dict[int, tuple[Tensor, ...]] = {}
         # Padding is written to one hidden slot, so an append has the same shape for any lengths.
         self.spare_slot = pages * page_size
 
-    def allocate(self, layer: int, heads: int, widths: tuple[int, int], dtype: torch.dtype) -> None:
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # The first release also stored views of the slots, which pickle turns into copies.
+        vars(self).update({name: state[name] for name in state.keys() - {"cache", "device"}})
+
+    @property
+    def device(self) -> torch.device:
+        return self.geometry.device
+
+    @property
+    def cache(self) -> MutableMapping[int, tuple[Tensor, ...]]:
+        """Each layer's keys and values. Assigning to a layer copies into them."""
+        return _Layers(self)
+
+    @cache.setter
+    def cache(self, layers: Mapping[int, tuple[Tensor, ...]]) -> None:
+        self.cache.update(layers)
+        for layer in self._slots.keys() - layers.keys():
+            del self._slots[layer]
+
+    def has(self, layer: int) -> bool:
+        return layer in self._slots
+
+    def allocate(self, layer: int) -> None:
+        heads, widths, dtype, device = self.geometry
         with torch.inference_mode(False):  # or it could be updated in that mode only
-            slots = tuple(
-                torch.zeros(self.spare_slot + 1, heads, width, dtype=dtype, device=self.device)
+            self._slots[layer] = tuple(
+                torch.zeros(self.spare_slot + 1, heads, width, dtype=dtype, device=device)
                 for width in widths
             )
-            self._slots[layer] = slots
-            self.cache[layer] = self.view(layer)
+
+    def replace(self, layer: int, tensors: Sequence[Tensor]) -> None:
+        heads, widths, dtype, _ = self.geometry
+        expected = [([self.pages, self.page_size, heads, width], dtype) for width in widths]
+        given = [(list(tensor(f"cache[{layer}]", x).shape), x.dtype) for x in tensors]
+        if given != expected:
+            raise ValueError(f"cache[{layer}] is assigned {given}; expected {expected}")
+        copies = [x.detach().clone() for x in tensors]  # they may be views of their targets
+        if not self.has(layer):
+            self.allocate(layer)
+        for target, copy in zip(self.view(layer), copies, strict=True):
+            target.copy_(copy)
 
     def view(self, layer: int) -> tuple[Tensor, ...]:
-        """As `cache[layer]`, but made afresh, so that a compiled step has no aliased inputs."""
+        """Never stored: pickle does not keep aliases, and a compiled step must have none."""
         return tuple(x[:-1].unflatten(0, (self.pages, -1)) for x in self._slots[layer])
 
     def write(self, layer: int, slots: Tensor, keys: Tensor, values: Tensor) -> None:
@@ -46,6 +90,26 @@ class Cache(ABC):
     @abstractmethod
     def arrange(self, before: Lengths, after: Lengths) -> Tensor:
         """Make room for `after`, or raise with nothing changed. Returns the host page table."""
+
+
+class _Layers(MutableMapping[int, tuple[Tensor, ...]]):
+    def __init__(self, owner: Cache) -> None:
+        self._owner = owner
+
+    def __getitem__(self, layer: int) -> tuple[Tensor, ...]:
+        return self._owner.view(layer)
+
+    def __setitem__(self, layer: int, tensors: Sequence[Tensor]) -> None:
+        self._owner.replace(layer, tensors)
+
+    def __delitem__(self, layer: int) -> None:
+        del self._owner._slots[layer]
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(self._owner._slots)
+
+    def __len__(self) -> int:
+        return len(self._owner._slots)
 
 
 class UnpagedCache(Cache):
@@ -64,8 +128,8 @@ class UnpagedCache(Cache):
             sources, targets, lengths = zip(*moves, strict=True)
             source, target = torch.tensor([sources, targets]).to(self.device, non_blocking=True)
             for layer in self.cache.values():
-                for tensor in layer:
-                    used = tensor[:, : max(lengths)]
+                for stored in layer:
+                    used = stored[:, : max(lengths)]
                     used[target] = used[source]
         return torch.arange(len(after))[:, None]
 
@@ -74,10 +138,10 @@ class PagedCache(Cache):
     """A pool of pages, handed out as sequences grow. Nothing is ever moved."""
 
     def __init__(
-        self, pages: int, page_size: int, device: torch.device, table_shape: tuple[int, int]
+        self, pages: int, page_size: int, geometry: Geometry, table_shape: tuple[int, int]
     ) -> None:
-        super().__init__(pages, page_size, device)
-        self.page_table = torch.zeros(table_shape, dtype=torch.int32, device=device)
+        super().__init__(pages, page_size, geometry)
+        self.page_table = torch.zeros(table_shape, dtype=torch.int32, device=self.device)
         self._free = list(reversed(range(pages)))
         self._owned: dict[Hashable, list[int]] = {}
 

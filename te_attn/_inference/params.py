@@ -13,7 +13,7 @@ from torch import Tensor
 
 from te_attn._arguments.options import FORMATS
 from te_attn._arguments.scalars import choice, integer
-from te_attn._inference.cache import PagedCache, UnpagedCache, locate
+from te_attn._inference.cache import Geometry, PagedCache, UnpagedCache, locate
 
 
 class InferenceParams:
@@ -71,6 +71,11 @@ class InferenceParams:
             self.cache_manager = self._make_cache(total_num_pages, page_size)
         self.reset()
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A copy may serve other modules, and `torch.load` may have moved its tensors."""
+        vars(self).update(state, _layer_users={}, device=state["cu_seqlens_q"].device)
+        self.cache_manager.geometry = self._geometry()
+
     @property
     def batch_size(self) -> int:
         """The number of sequences in this step."""
@@ -78,15 +83,14 @@ class InferenceParams:
 
     def allocate_memory(self, layer_number: int) -> None:
         """Allocate a layer's cache, unless it has one. A layer's first step also does this."""
-        if layer_number in self.cache_manager.cache:
+        if self.cache_manager.has(layer_number):
             return
         if self._has_history:
             raise RuntimeError(
                 f"layer {layer_number} has no cache, so it missed the running sequences' earlier "
                 "tokens; every layer must take part from the first step, or after reset()"
             )
-        widths = (self.head_dim_k, self.head_dim_v)
-        self.cache_manager.allocate(layer_number, self.num_heads_kv, widths, self.dtype)
+        self.cache_manager.allocate(layer_number)
 
     def reset(self) -> None:
         """Forget all sequences, and keep the memory."""
@@ -170,15 +174,19 @@ class InferenceParams:
         self._padded_slots = torch.zeros(batch, length, dtype=torch.int64, device=device)
         self._packed_slots = torch.zeros(batch * length, dtype=torch.int64, device=device)
 
+    def _geometry(self) -> Geometry:
+        widths = (self.head_dim_k, self.head_dim_v)
+        return Geometry(self.num_heads_kv, widths, self.dtype, self.device)
+
     def _make_cache(self, pages: int | None, page_size: int | None) -> PagedCache | UnpagedCache:
         if not self.is_paged:
-            return UnpagedCache(self.max_batch_size, self.max_sequence_length, self.device)
+            return UnpagedCache(self.max_batch_size, self.max_sequence_length, self._geometry())
         page_size = integer("page_size", page_size, 1)
         columns = -(-self.max_sequence_length // page_size)
         pages = (
             self.max_batch_size * columns if pages is None else integer("total_num_pages", pages, 1)
         )
-        return PagedCache(pages, page_size, self.device, (self.max_batch_size, columns))
+        return PagedCache(pages, page_size, self._geometry(), (self.max_batch_size, columns))
 
     def _assign_slots(self, page_table: Tensor, cached: list[int], new: list[int]) -> None:
         cache = self.cache_manager
