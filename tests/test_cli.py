@@ -105,3 +105,43 @@ main(["tune", "--ranking", "ranking.json"])
     python("-c", script, cwd=tmp_path)
     table = json.loads((tmp_path / "ranking.json").read_text())["microseconds"]
     assert len(table) == 2 and all(min(row[4:]) > 0 for row in table)
+
+
+@pytest.mark.parametrize("command", ["tune", "bench", "explain"])
+def test_a_packed_shape_may_have_an_arbitrary_mask(command, tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("TE_ATTN_CACHE_DIR", str(tmp_path))
+    shape = "--format thd --mask arbitrary --seq-len 40 --heads 2 --head-dim 16"
+    device = ["--arch" if command == "explain" else "--device", "cpu"]
+    assert main([command, *device, *shape.split()]) == 0
+    assert "flash" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        (f"explain --head-dim {'9' * 400}", "up to 2147483647"),
+        (f"bench --window {10**30}", "--window must be"),
+        ("explain --softcap nan", "softcap is nan"),
+        ("explain --format thd --batch 2000000000", "--batch is at most"),
+        ("tune --device cpu --seq-len 2000000000", "GiB"),
+        ("bench --device cpu --seq-len 9000000 --heads 1 --head-dim 1 --mask arbitrary", "GiB"),
+        ("bench cpu --threads 2000000000", "--threads is at most"),
+    ],
+    ids=lambda text: text[:40],
+)
+def test_an_absurd_size_is_explained(line, message, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(line.split())
+    assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("time", ["9" * 400, "[" * 100_000, '"fast"'], ids=["huge", "deep", "text"])
+def test_impossible_saved_results_are_explained(time, tmp_path, capsys):
+    cell = (
+        f'"row": "a", "group": "b", "mode": "train", "contestant": "auto", "microseconds": {time}'
+    )
+    path = tmp_path / "run.json"
+    path.write_text(f'{{"format": 1, "machine": {{"device": "x"}}, "measurements": [{{{cell}}}]}}')
+    with pytest.raises(SystemExit, match="2"):
+        main(["bench", "--load", str(path)])
+    assert "does not hold results" in capsys.readouterr().err

@@ -249,6 +249,20 @@ def test_a_damaged_file_is_ignored_with_a_warning_then_replaced(cache, monkeypat
     assert json.loads(path.read_text())["microseconds"].keys() == {"flash", "unfused"}
 
 
+@pytest.mark.parametrize(
+    "timing",
+    ["9" * 400, "[" * 100_000, "true", "Infinity"],
+    ids=["huge", "deep", "flag", "endless"],
+)
+def test_an_impossible_timing_is_ignored_with_a_warning(cache, timing):
+    tuning.store(attend()[0].problem, CPU, {"flash": 2.0, "unfused": 1.0})
+    (path,) = cache.rglob("*.json")
+    path.write_text(path.read_text().replace("2.0", timing))
+    _selection.reset()
+    with pytest.warns(UserWarning, match="damaged tuning file"):
+        assert attend()[0].backend == "flash"
+
+
 def test_an_unwritable_cache_costs_only_a_warning(cache, monkeypatch):
     cache.write_text("a file where the folder should be")
     monkeypatch.setenv("TE_ATTN_AUTOTUNE", "1")

@@ -100,7 +100,9 @@ class Case:
     def _visible_scores(self) -> int:
         row = self.workload
         if self.mask is not None:
-            return row.batch * (self.mask.numel() - int(self.mask.count_nonzero()))
+            corners = [self.mask[:length, :length] for length in row.lengths] or [self.mask]
+            visible = sum(corner.numel() - int(corner.count_nonzero()) for corner in corners)
+            return visible if row.lengths else row.batch * visible
         if row.lengths:
             return sum(self._scores_in(length, length) for length in row.lengths)
         return row.batch * self._scores_in(row.seq_q, row.seq_kv)

@@ -177,6 +177,8 @@ def flex(case: Case) -> Entry:
     row = case.workload
     _require(case, row.features - {"dropout", "pages"})
     packed = row.format == "thd"
+    if packed and row.features & {"mask", "bias"}:
+        raise UnsupportedError("does not offer a mask or a bias within each packed sequence")
     block_mask = None
     if row.mask_type != "no_mask":
         batch = row.batch if "padding" in row.features else None

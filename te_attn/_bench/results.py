@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 _FORMAT = 1
+_LARGEST_FIGURE = 1e30
 
 
 @dataclass(kw_only=True)
@@ -25,6 +26,15 @@ class Measurement:
     peak_bytes: int | None = None  # allocated during a call, its results included
     microseconds: float | None = None  # the median of the rounds
     rounds: list[float] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        """A file can hold anything."""
+        names = self.row, self.group, self.mode, self.contestant, self.status, self.note
+        figures = self.flops, self.error, self.peak_bytes, self.microseconds
+        if not all(isinstance(name, str) for name in names):
+            raise ValueError("a name is not a string")
+        if not all(figure is None or 0 <= figure < _LARGEST_FIGURE for figure in figures):
+            raise ValueError("a figure is out of range")
 
     @property
     def is_fault(self) -> bool:
@@ -51,6 +61,8 @@ class Results:
             if data.pop("format") != _FORMAT:
                 raise ValueError("it has another format")
             measurements = [Measurement(**item) for item in data.pop("measurements")]
+            if not isinstance(data["machine"]["device"], str):
+                raise ValueError("it names no device")
             return cls(**data, measurements=measurements)
-        except (ValueError, KeyError, TypeError, AttributeError) as error:
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
             raise ValueError(f"{path} does not hold results of this benchmark: {error}") from None

@@ -87,6 +87,14 @@ class Workload:
         leading = (self.batch, 1, 1) if self.key_bias else (1, self.heads, self.seq_q)
         return *leading, self.seq_kv
 
+    @property
+    def input_elements(self) -> int:
+        """Of q, k, v, the output's gradient, and any bias or mask."""
+        rows = self.seq_q * self.heads + self.seq_kv * self.kv_heads
+        bias = math.prod(self.bias_shape) if self.bias_shape else 0
+        mask = self.seq_q * self.seq_kv if "mask" in self.features else 0
+        return self.batch * rows * (self.head_qk + self.head_v) + bias + mask
+
     def problem(self, train: bool) -> Problem:
         """The call as the selector will see it."""
         has_bias = "bias" in self.features

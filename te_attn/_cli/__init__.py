@@ -6,6 +6,8 @@ import argparse
 import sys
 from collections.abc import Sequence
 
+import torch
+
 from te_attn._cli import bench, explain, info, tune
 from te_attn._version import __version__
 
@@ -25,7 +27,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = parser.parse_args(argv, argparse.Namespace(argv=argv))
     try:
         return _COMMANDS[arguments.command].run(arguments)
-    except (ValueError, OSError) as error:
+    except (ValueError, OSError, torch.OutOfMemoryError) as error:
         parser.exit(2, f"te-attn {arguments.command}: error: {error}\n")
     except KeyboardInterrupt:
         return 130

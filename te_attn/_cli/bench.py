@@ -25,6 +25,8 @@ from te_attn._cli import shape
 from te_attn._cli.progress import Progress
 from te_attn._version import __version__
 
+_MOST_THREADS = 4096
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
@@ -106,6 +108,8 @@ def _load(arguments: argparse.Namespace) -> Results:
 def _measure(arguments: argparse.Namespace) -> Results:
     device = shape.choose_device(arguments)
     if arguments.threads:
+        if arguments.threads > _MOST_THREADS:
+            raise ValueError(f"--threads is at most {_MOST_THREADS}, got {arguments.threads}")
         torch.set_num_threads(arguments.threads)
     usual = "dense", "regular", "irregular", "decode"
     tasks = [

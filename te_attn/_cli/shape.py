@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import argparse
+import os
 import random
 from collections.abc import Sequence
 from types import SimpleNamespace
 
 import torch
 
-from te_attn._arguments.options import BIAS_TYPES, MASK_TYPES
+from te_attn._arguments.options import BIAS_TYPES, MASK_TYPES, softcap
 from te_attn._bench.rows import find_rows
 from te_attn._bench.workload import Workload
 
+_LARGEST = 2**31 - 1  # kernels count in 32 bits
+_MOST_LENGTHS = 1 << 24
 _DTYPES = {
     "bf16": "bfloat16",
     "fp16": "float16",
@@ -23,8 +26,10 @@ _DTYPES = {
 
 
 def positive(text: str) -> int:
-    if not text.isdecimal() or int(text) == 0:
-        raise argparse.ArgumentTypeError(f"expected a positive whole number, got {text!r}")
+    if not text.isdecimal() or not 0 < int(text) <= _LARGEST:
+        raise argparse.ArgumentTypeError(
+            f"expected a positive whole number up to {_LARGEST}, got {text!r}"
+        )
     return int(text)
 
 
@@ -85,7 +90,21 @@ def choose_rows(
     row = workload(arguments, on_gpu)
     if row.lengths and row.seq_q != row.seq_kv:
         raise ValueError("a padded or thd shape has as many keys as queries: leave out --kv-len")
+    _check_fits(row, device)
     return [row]
+
+
+def _check_fits(row: Workload, device: torch.device) -> None:
+    if device.type == "cuda":
+        memory = torch.cuda.get_device_properties(device).total_memory
+    else:
+        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    needed = row.input_elements * getattr(torch, row.dtype).itemsize
+    if 2 * needed > memory:  # the results are as large again
+        raise ValueError(
+            f"this shape needs {2 * needed / 2**30:.3g} GiB for its inputs and results, and the "
+            f"{device.type} device has {memory / 2**30:.3g}"
+        )
 
 
 def workload(arguments: argparse.Namespace, on_gpu: bool) -> Workload:
@@ -99,8 +118,13 @@ def workload(arguments: argparse.Namespace, on_gpu: bool) -> Workload:
         raise ValueError(f"--kv-heads must divide --heads, got {flags.kv_heads} and {flags.heads}")
     if not 0 <= flags.dropout < 1:
         raise ValueError(f"--dropout must be at least 0 and below 1, got {flags.dropout}")
+    if not -1 <= flags.window <= _LARGEST:
+        raise ValueError(f"--window must be from 0 to {_LARGEST}, or -1, got {flags.window}")
+    softcap(flags.softcap)
     lengths = []
-    if "padding" in mask:
+    if "padding" in mask or flags.format == "thd":
+        if flags.batch > _MOST_LENGTHS:
+            raise ValueError(f"--batch is at most {_MOST_LENGTHS} with lengths, got {flags.batch}")
         others = range((flags.seq_len + 1) // 2, flags.seq_len + 1)
         lengths = [flags.seq_len, *random.Random(0).choices(others, k=flags.batch - 1)]
     return Workload(

@@ -13,6 +13,7 @@ import re
 import shutil
 import uuid
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -24,6 +25,7 @@ from te_attn._version import __version__
 from te_attn._warn import warn
 
 _FORMAT = 1
+_LONGEST_MICROSECONDS = 1e12
 
 # A bucket is read from disk once, so that another process cannot change a choice in mid-run.
 _known: dict[tuple[Path, str], Timings] = {}
@@ -112,9 +114,13 @@ def _read(folder: Path, bucket: str) -> Timings:
     try:
         record = json.loads(path.read_text())
         timings = record["microseconds"]
-        if record["bucket"] != bucket or not all(t is None or t > 0 for t in timings.values()):
+        if record["bucket"] != bucket or not all(map(_is_timing, timings.values())):
             raise ValueError("it holds something else")
-    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+    except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         warn(f"te_attn is ignoring the damaged tuning file {path}: {error}")
         return {}
     return timings
+
+
+def _is_timing(value: Any) -> bool:
+    return value is None or (type(value) in (int, float) and 0 < value < _LONGEST_MICROSECONDS)
