@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from small_models import SMALL
 
 transformers = pytest.importorskip("transformers")
 pytestmark = [
@@ -13,18 +14,6 @@ pytestmark = [
     pytest.mark.filterwarnings("ignore:`.*` is deprecated:FutureWarning"),
 ]
 
-SMALL = {
-    "vocab_size": 96,
-    "hidden_size": 64,
-    "intermediate_size": 64,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "initializer_range": 0.1,
-    "pad_token_id": 0,
-    "bos_token_id": 1,
-    "eos_token_id": None,
-}
 # Every token goes to all experts, so that rounding cannot change a route.
 FAMILIES = {
     "llama": {},

@@ -2,22 +2,12 @@
 
 import pytest
 import torch
+from small_models import SMALL
 from torch.nn.functional import pad
 
 transformers = pytest.importorskip("transformers")
 pytestmark = pytest.mark.usefixtures("registered")
 
-SMALL = {
-    "vocab_size": 96,
-    "hidden_size": 64,
-    "intermediate_size": 64,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "head_dim": 16,
-    "initializer_range": 0.1,
-    "pad_token_id": 0,
-}
 FAMILIES = {
     "qwen3": {},
     "mistral": {"sliding_window": 4},
@@ -27,7 +17,7 @@ FAMILIES = {
 
 def packed(family, with_lengths=False):
     """A model on te_attn, a collated batch, and the logits of its documents alone under eager."""
-    config = transformers.AutoConfig.for_model(family, **SMALL, **FAMILIES[family])
+    config = transformers.AutoConfig.for_model(family, head_dim=16, **SMALL, **FAMILIES[family])
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
     documents = torch.randint(2, 96, (24,)).split([13, 1, 10])
     expected = torch.cat([model.train()(document[None]).logits for document in documents], 1)
