@@ -295,6 +295,11 @@ def on_rank_provoke_errors(mode):
         "cu_seqlens_q holds a sequence of 12 .* multiple of 8", tokens, **thd(cumulative(0, 12, 16))
     )
     refused("cu_seqlens_q ends at 8; expected the 16 tokens", tokens, **thd(cumulative(0, 8)))
+    policy = {"sequence_ids": torch.tensor([0]), "mask_type": "padding", "window_size": None}
+    by_policy = {"attn_mask_type": None, "thd_attention_policies": [policy]}
+    refused(
+        "expected None with thd_attention_policies", tokens, **thd(cumulative(0, 16)) | by_policy
+    )
     refused("running total", tokens, **thd(cumulative(0, 24, 16)))
     refused(
         "9 tokens; expected at most 8", tokens, **thd(cumulative(0, 9, 12), cumulative(0, 8, 16))

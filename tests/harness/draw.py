@@ -49,7 +49,8 @@ def draw_long_keys(random, head_sizes, dtypes, paged, most_scores=2**24):
     seq_kv = random.randint(1000, random.choice([2100, 4200, 9000]))
     batch, (heads, kv_heads) = random.randint(1, 4), random.choice(HEADS + GROUPED_HEADS)
     seq_q = min(seq_q, max(most_scores // (heads * seq_kv), 1))
-    batch = min(batch, max(most_scores // (heads * seq_q * seq_kv), 1))
+    rows = max(seq_q, 32)  # with fewer, the keys outweigh the scores
+    batch = min(batch, max(most_scores // (heads * rows * seq_kv), 1))
     sizes = (batch, heads, kv_heads, *random.choice(head_sizes))
     case = Case(seq_q, seq_kv, *sizes, dtype=random.choice(dtypes))
     features = _draw_features(random) - {"dropout"} if _chance(random, 40) else set()

@@ -25,6 +25,7 @@ UNITS = {
 }
 FLOAT16_UNDERFLOW = 2**-25
 FLUSHED = 1e-20  # more than is lost by flushing the least probabilities to zero
+MOST_PARTS = 16  # of a result, each of which may underflow
 SOFTMAX_STEPS = 4  # scaling, shifting, the exponential and the division
 
 
@@ -164,11 +165,13 @@ class _Model:
         """Of each of a sum's factors: it is rounded, and so is its part of the sum."""
         square = factors.square()
         relative = 2 * self.unit**2 + self._sum_unit(count) ** 2
-        return relative * square + square.clamp(max=underflow**2)
+        # A factor that underflows is lost whole, which is twice a rounding's usual share.
+        return relative * square + 4 * square.clamp(max=underflow**2)
 
     def _result_square(self, result, count):
         """Of a sum: it is rounded, and equal terms would all have been rounded the same way."""
-        return 2 * self._rounding(result).square() + (self._sum_unit(count) * result).square()
+        rounding = 2 * self._rounding(result).square() + MOST_PARTS * self.underflow**2
+        return rounding + (self._sum_unit(count) * result).square()
 
     def _sum_groups(self, by_query_head):
         groups = self.case.kv_heads

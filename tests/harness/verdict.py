@@ -13,8 +13,8 @@ from harness.dropout import recover_keep
 from harness.error_rule import Rule
 from harness.poison import poisoned_memory
 
-# Judging more takes over a GiB, which other processes on the GPU may need afterwards.
-MANY_SCORES = 2**23
+# Judging larger matrices takes over a GiB, which other processes on the GPU may need afterwards.
+MANY_ELEMENTS = 2**23
 
 
 def run(case, target, data=None, attention=te_attn.attention):
@@ -64,7 +64,8 @@ def failure(case, target, data=None, attention=te_attn.attention, warm=None):
             raise
         watchdog.end_if_gpu_is_lost(f"{target.name} {case}")
         complaint = f"{type(error).__name__}: {str(error).strip()[:200].splitlines()[:1]}"
-    if target.is_gpu and math.prod(case.shape("bhqk")) > MANY_SCORES:
+    widest = max(case.seq_q, case.head_qk, case.head_v)
+    if target.is_gpu and math.prod(case.shape("bhk")) * widest > MANY_ELEMENTS:
         torch.cuda.empty_cache()
     return complaint and f"{target.name} {case}: {complaint}"
 
