@@ -16,7 +16,11 @@ from build_support.targets import Target, gencode_flags
 from build_support.toolkit import Toolkit
 
 ELEMENTS = {"fp16": "__half", "bf16": "__nv_bfloat16"}
-HEAD_SIZES = ((64, 64), (128, 128), (192, 128), (256, 256))
+# Of q and k, and of v, for each family's folder. A head runs in the smallest kernel that holds it.
+HEAD_SIZES = {
+    "sm80": ((32, 32), (64, 64), (128, 128), (192, 128), (256, 256)),
+    "sm90": (*((size, size) for size in (32, 48, 64, 80, 96, 128, 160, 192, 256)), (192, 128)),
+}
 ISA_FLAGS = {
     "avx2": ("-mavx2", "-mfma", "-mf16c"),
     "avx512": ("-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mfma", "-mf16c"),
@@ -177,14 +181,14 @@ class Planner:
             yield self._cuda(source, *flags)
             return
         for dtype, element in ELEMENTS.items():
-            for head_qk, head_v in HEAD_SIZES:
+            for head_qk, head_v in HEAD_SIZES[source.parent.name]:
                 yield self._cuda(
                     source,
                     *flags,
                     f"-DTE_ATTN_ELEMENT={element}",
                     f"-DTE_ATTN_HEAD_QK={head_qk}",
                     f"-DTE_ATTN_HEAD_V={head_v}",
-                    instance=f".{dtype}.d{head_qk}",
+                    instance=f".{dtype}.d{head_qk}" + f"-{head_v}" * (head_v != head_qk),
                 )
 
     def _host(self, source: Path, *flags: str, first_includes: Sequence[Path] = ()) -> Unit:

@@ -29,6 +29,8 @@ def pytest_configure(config):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
+    if item.get_closest_marker("timing") and "PYTEST_XDIST_WORKER" in os.environ:
+        pytest.skip("needs the GPU to itself")
 
 
 def pytest_runtest_teardown(item):

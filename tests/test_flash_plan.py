@@ -32,11 +32,18 @@ def test_a_group_is_split_to_fit_the_cache_or_fill_the_device():
     assert planned(deterministic=True, batch=1, seq_q=1024, seq_kv=1024).key_parts == 4
 
 
-@pytest.mark.parametrize(("kv_heads", "head"), [(8, 128), (1, 128), (32, 8)])
+@pytest.mark.parametrize(("kv_heads", "head"), [(8, 128), (1, 128), (8, 8)])
 def test_long_sequences_get_no_large_scratch(kv_heads, head):
     sizes = {"seq_q": 131072, "seq_kv": 131072, "head_qk": head, "head_v": head}
     chosen = planned(kv_heads=kv_heads, **sizes)
     assert (chosen.one_pass, chosen.key_parts) == (False, 1)
+
+
+def test_short_sequences_go_to_small_blocks():
+    short = {"seq_q": 49, "seq_kv": 49, "batch": 64}
+    assert not planned(**short).uses_sm90
+    assert planned(["sm90"], **short).uses_sm90
+    assert planned(**short | {"batch": 1, "kv_heads": 1}).uses_sm90  # one block would do it all
 
 
 def test_a_smaller_limit_applies_to_the_sm80_family_alone():

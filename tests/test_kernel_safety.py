@@ -5,6 +5,7 @@ from random import Random
 import pytest
 import torch
 
+import te_attn
 from harness import Call, Case, check, make_data, packed, run, targets, watchdog
 from harness.draw import HEAD_SIZES
 from harness.error_rule import violations
@@ -145,6 +146,55 @@ def test_long_sequences(target, sizes):
     torch.cuda.empty_cache()
 
 
+@both_backwards
+@targets.on(targets.FLASH_FAMILIES)
+def test_empty_sequences_take_next_to_no_scratch(target, backward):
+    """Servers pad cu_seqlens to a fixed size, so that one CUDA graph serves every batch."""
+    target.require()
+    q = torch.randn(8 * 2048, 32, 128, dtype=torch.bfloat16, device="cuda", requires_grad=True)
+
+    def peak_bytes(entries):
+        starts = (2048 * torch.arange(entries, device="cuda")).clamp(max=len(q)).int()
+        lengths = {"cu_seqlens_q": starts, "cu_seqlens_kv": starts}
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        with target.active(backward=backward):
+            out = te_attn.attention(
+                q, q, q, qkv_format="thd", attn_mask_type="padding_causal", **lengths
+            )
+            torch.autograd.grad(out, q, out.detach())
+        return torch.cuda.max_memory_allocated() - before
+
+    assert peak_bytes(32768) < 1.1 * peak_bytes(9)
+
+
+@both_backwards
+@targets.on(targets.FLASH_FAMILIES)
+def test_parts_of_a_key_gradient_are_summed_before_rounding(target, backward):
+    """Two query heads' large contributions to dv cancel, and leave a third's small one."""
+    target.require()
+    case = Case(256, 1, 1, 4, 1, backward=backward)
+    data = make_data(case, target.device)
+    data.dout.zero_()
+    data.dout[0, 0, 0], data.dout[0, 1, 0], data.dout[0, 0, 3] = 1024, 1, -1024
+    assert (run(case, target, data)["dv"] == 1).all()
+
+
+@pytest.mark.parametrize("head", [32, 48, 64, 80, 96, 160, 192])
+@targets.on([targets.SM90])
+def test_tiles_of_each_height(target, head):
+    """Enough heads that the tile which fits a length best is chosen."""
+    case = Case(0, 0, 5, 32, 32, head, head)
+    cases = [case.but(seq_q=length, seq_kv=length) for length in (120, 250, 380)]
+    cases += [case.but(seq_q=1000, seq_kv=1000, batch=2, mask_type="causal", backward="two_pass")]
+    cases += [ragged(12, 700, heads=32, kv_heads=8).but(head_qk=head, head_v=head)]
+    if head == 64:
+        lengths = {"lengths_q": (250, 1, 99, 200, 180), "lengths_kv": (250, 1, 99, 200, 180)}
+        cases += [cases[1].but(mask_type="padding", padding="holes", **lengths)]
+        cases += [cases[2].but(mask_type="arbitrary", mask_pattern="blocks", mask_axes="b1qk")]
+    check(cases, target)
+
+
 @targets.on([targets.FLASH_CPU, *targets.FLASH_FAMILIES])
 def test_memcheck(target):
     """Few launches, for compute-sanitizer with PYTORCH_NO_CUDA_MEMORY_CACHING=1."""
@@ -160,6 +210,10 @@ def test_memcheck(target):
         padded.but(bias_type="post_scale_bias", bias_axes="11qk", bias_fp32=True),
         Case(131, 203, 1, 2, 1, 59, 59, mask_type="arbitrary"),
         padded.but(seq_q=2, seq_kv=1031, lengths_q=(2, 1), lengths_kv=(1031, 5), train=False),
+        Case(70, 1031, 1, 4, 1, 128, 128, page_size=16, train=False),
+        Case(49, 49, 3, 2, 2, 32, 32, bias_type="post_scale_bias", bias_axes="1hqk"),
+        Case(13, 7, 3, 4, 2, 72, 72, mask_type="causal", memory="misaligned"),
+        *(thd.but(head_qk=head, head_v=head) for head in (24, 40, 72, 88, 152, 184)),
     ]
     failures = []
     for case in cases:

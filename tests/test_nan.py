@@ -10,25 +10,26 @@ from te_attn.integrations.flash_attn import flash_attn_with_kvcache
 host_and_unfused = targets.on([targets.UNFUSED_CPU, targets.FLASH_CPU, targets.UNFUSED_GPU])
 
 
-@host_and_unfused
+@targets.on(targets.OWN_BACKENDS)
 @pytest.mark.parametrize("key", [0, 17, 99])
 def test_nan_key_shows_in_its_heads_max_logit(target, key):
-    q, k, v = torch.randn(3, 100, 1, 2, 16, device=target.device)
+    q, k, v = torch.randn(3, 100, 1, 2, 16, dtype=torch.bfloat16, device=target.device)
     k[key, 0, 1, 3] = torch.nan
     with target.active():
         _, max_logit = te_attn.attention(q, k, v, return_max_logit=True)
     assert max_logit.isnan().tolist() == [False, True]
 
 
-@host_and_unfused
-def test_freed_pages_behind_a_window_are_not_read(target):
-    q = torch.randn(1, 1, 2, 16, device=target.device)
-    caches = torch.randn(2, 29, 16, 2, 16, device=target.device)
-    keywords = {"cache_seqlens": 450, "window_size": (100, 0), "causal": True}
+@pytest.mark.parametrize("left", [100, 300])
+@targets.on(targets.OWN_BACKENDS)
+def test_freed_pages_behind_a_window_are_not_read(target, left):
+    q = torch.randn(1, 1, 2, 16, dtype=torch.bfloat16, device=target.device)
+    caches = torch.randn(2, 29, 16, 2, 16, dtype=torch.bfloat16, device=target.device)
+    keywords = {"cache_seqlens": 450, "window_size": (left, 0), "causal": True}
     table = torch.arange(29, device=target.device)[None]
     with target.active():
         expected = flash_attn_with_kvcache(q, *caches, block_table=table, **keywords)
-        caches[:, : 349 // 16] = torch.nan
+        caches[:, : (449 - left) // 16] = torch.nan
         out = flash_attn_with_kvcache(q, *caches, block_table=table, **keywords)
     assert torch.equal(out, expected)
 

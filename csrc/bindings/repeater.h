@@ -7,13 +7,6 @@
 
 namespace te_attn::bindings {
 
-struct Tensors {
-  Inputs inputs;
-  Outputs outputs;
-  Tensor dout, dlse;  // these and the gradients are for a backward
-  Gradients gradients;
-};
-
 // A backend's pass, with all but its tensors fixed. It is called with the GIL held.
 struct Launch {
   std::function<void(const Tensors&)> run;

@@ -68,4 +68,12 @@ struct Gradients {
   Tensor dq, dk, dv, dbias, dsink;
 };
 
+// All the tensors of one pass.
+struct Tensors {
+  Inputs inputs;
+  Outputs outputs;
+  Tensor dout, dlse;  // these and the gradients are for a backward
+  Gradients gradients;
+};
+
 }  // namespace te_attn

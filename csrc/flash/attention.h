@@ -1,17 +1,19 @@
-// Flash attention on a GPU. Matrices have a contiguous last axis and rows aligned to 16 bytes.
+// Flash attention on a GPU, run from addresses. Tensors may have any strides and alignment, and a
+// pass that has `dout` is a backward.
 #pragma once
 
 #include "flash/call.h"
 
 namespace te_attn::flash {
 
-void forward(const Call& call, const Problem& problem, const Inputs& inputs,
-             const Outputs& outputs);
+// Needs no GPU, and throws if no kernel fits. Of the tensors' addresses it reads only whether they
+// are null, and their remainders modulo 16.
+size_t workspace_bytes(const Target& target, const Problem& problem, const Tensors& tensors);
 
-// dk and dv may have a multiple of the key heads, each part summing fewer query heads. dsink has
-// the statistics' shape and starts as zeros. dbias is as sm80/bias_gradient.cuh describes.
-void backward(const Call& call, const Problem& problem, const Inputs& inputs,
-              const Outputs& outputs, const Tensor& dout, const Tensor& dlse,
-              const Gradients& gradients);
+void run(const Target& target, const Problem& problem, const Tensors& tensors, void* workspace,
+         cudaStream_t stream);
+
+// Fills a buffer of packed_mask_bytes(mask) bytes, to be given as Inputs::packed_mask.
+void prepare_mask(const Target& target, const Tensor& mask, void* buffer, cudaStream_t stream);
 
 }  // namespace te_attn::flash

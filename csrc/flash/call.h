@@ -3,8 +3,6 @@
 
 #include <cuda_runtime_api.h>
 
-#include <functional>
-
 #include "common/cuda_check.h"
 #include "flash/kernel.h"
 
@@ -19,32 +17,64 @@ struct Target {
   Family family = Family::kSm80;
   bool long_rows = false;
   bool one_pass = false;  // the backward, if there is such a kernel
+  int key_parts = 1;      // blocks that share the query heads of one key head, in the backward
+  int bias_batches = 1, bias_heads = 1;  // of the parts in which a bias's gradient is summed
 };
 
-struct Call {
-  Target target;
-  cudaStream_t stream;
-  std::function<void*(size_t bytes)> allocate_bytes;  // scratch that lives as long as the call
+// Hands out scratch and launches kernels. A dry run does neither: it only counts the bytes.
+class Call {
+ public:
+  static Call dry_run(const Target& target) { return Call(target, 0, nullptr, true); }
+  Call(const Target& target, void* workspace, cudaStream_t stream)
+      : Call(target, reinterpret_cast<uintptr_t>(workspace), stream, false) {}
 
+  const Target& target;
+
+  bool is_dry_run() const { return is_dry_run_; }
+
+  // The result is aligned, and not null even in a dry run.
   template <typename T>
   T* allocate(size_t count) const {
-    return static_cast<T*>(allocate_bytes(count * sizeof(T)));
+    const uintptr_t address = round_up(workspace_ + 1, kAlignment) + allocated_;
+    allocated_ += round_up(count * sizeof(T), kAlignment);
+    return reinterpret_cast<T*>(address);
+  }
+  size_t workspace_bytes() const { return allocated_ ? allocated_ + kAlignment : 0; }
+
+  template <typename T>
+  T* allocate_zeros(size_t count) const {
+    T* zeros = allocate<T>(count);
+    if (is_dry_run_) return zeros;
+    check_cuda(cudaMemsetAsync(zeros, 0, count * sizeof(T), stream_), "clear flash's scratch");
+    return zeros;
   }
 
   template <typename... Arguments>
   void launch(const void* kernel, int64_t blocks, int threads, int shared_bytes,
               const Arguments&... arguments) const {
     if (blocks > INT32_MAX) throw std::length_error("te_attn: the problem has too many tiles");
+    if (is_dry_run_) return;
     // Every kernel begins with wait_for_previous_kernel(), so on Hopper it may be started early.
     cudaLaunchAttribute early_start{};
     early_start.id = cudaLaunchAttributeProgrammaticStreamSerialization;
     early_start.val.programmaticStreamSerializationAllowed = 1;
     const cudaLaunchConfig_t config{dim3(blocks), dim3(threads), static_cast<size_t>(shared_bytes),
-                                    stream,       &early_start,  target.is_hopper ? 1u : 0u};
+                                    stream_,      &early_start,  target.is_hopper ? 1u : 0u};
     const void* pointers[] = {&arguments...};
     check_cuda(cudaLaunchKernelExC(&config, kernel, const_cast<void**>(pointers)),
                "launch a flash kernel");
   }
+
+ private:
+  static constexpr uintptr_t kAlignment = 256;
+
+  Call(const Target& target, uintptr_t workspace, cudaStream_t stream, bool is_dry_run)
+      : target(target), workspace_(workspace), stream_(stream), is_dry_run_(is_dry_run) {}
+
+  const uintptr_t workspace_;
+  const cudaStream_t stream_;
+  const bool is_dry_run_;
+  mutable size_t allocated_ = 0;
 };
 
 }  // namespace te_attn::flash

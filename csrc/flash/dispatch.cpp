@@ -1,43 +1,113 @@
 #include "flash/dispatch.h"
 
+#include <algorithm>
 #include <map>
+#include <numeric>
 #include <tuple>
 #include <vector>
 
+#include "flash/cost_model.h"
 #include "flash/sm90/tensor_maps.h"
 
 namespace te_attn::flash {
 namespace {
 
+constexpr int kMaxDecodeQueries = 16, kMaxDecodeRows = 64;    // in the sm80 family
+constexpr int kFewestHopperKeys = 256, kMostHopperWaves = 8;  // for decoding with a few rows
+constexpr int kSmallestPageBox = 8;                           // the period of the swizzle
+
 Family family_for(const Call& call, const Params& params, Pass pass) {
   const bool is_matrix = params.gradients.dbias.size[2] > 1;
   if (pass == Pass::kDbias && !(is_matrix && sm90::can_map_bias(params))) return Family::kSm80;
-  const bool has_sm90_kernel = pass != Pass::kDecode && !params.inputs.page_table;
-  return has_sm90_kernel && sm90::can_map(params) ? call.target.family : Family::kSm80;
+  const bool maps_pages = pass == Pass::kDecode && params.inputs.k.size[1] % kSmallestPageBox == 0;
+  if (params.inputs.page_table && !maps_pages) return Family::kSm80;
+  return sm90::can_map(params) ? call.target.family : Family::kSm80;
 }
 
-// The head size of q in the smallest kernels that hold the problem's.
-int head_class(const Problem& problem) {
-  const int widest = larger(problem.head_qk, problem.head_v);
-  return widest <= 64                             ? 64
-         : widest <= 128                          ? 128
-         : widest <= 192 && problem.head_v <= 128 ? 192
-                                                  : 256;
+unsigned features_in(Family family, Pass pass, const Params& params) {
+  const bool stages_bias = family == Family::kSm90 || pass != Pass::kDbias;
+  const bool is_usual_bias = params.bias_words() == 1 && sm90::can_map_bias(params);
+  const bool is_rare = (stages_bias && params.inputs.bias && !is_usual_bias) ||
+                       (family == Family::kSm80 && params.inputs.page_table);
+  return params.features | (is_rare ? kRare : 0);
 }
 
-// The kernels for one job, in the catalogue's order. Searching all of it would take microseconds.
-const std::vector<CatalogueEntry*>& candidates(Pass pass, Family family, DType dtype, int head) {
-  using Index = std::map<std::tuple<Pass, Family, DType, int>, std::vector<CatalogueEntry*>>;
+std::tuple<int, int, int> size_of(const Kernel& kernel) {
+  return {kernel.lengths == Lengths::kShort ? kernel.rows : kUnbounded, kernel.head_qk,
+          kernel.head_v};
+}
+
+// The kernels for one pass: the smallest first, and otherwise in the catalogue's order.
+const std::vector<CatalogueEntry*>& candidates(Pass pass, Family family, DType dtype) {
+  using Index = std::map<std::tuple<Pass, Family, DType>, std::vector<CatalogueEntry*>>;
   static const Index::mapped_type none;
   static const Index index = [] {
     Index index;
     for (CatalogueEntry& kernel : catalogue()) {
-      index[{kernel.pass, kernel.family, kernel.dtype, kernel.head_qk}].push_back(&kernel);
+      index[{kernel.pass, kernel.family, kernel.dtype}].push_back(&kernel);
+    }
+    for (auto& [job, kernels] : index) {
+      std::stable_sort(kernels.begin(), kernels.end(), [](const Kernel* one, const Kernel* other) {
+        return size_of(*one) < size_of(*other);
+      });
     }
     return index;
   }();
-  const auto found = index.find({pass, family, dtype, head});
+  const auto found = index.find({pass, family, dtype});
   return found == index.end() ? none : found->second;
+}
+
+bool have_same_heads(const Kernel& one, const Kernel& other) {
+  return one.head_qk == other.head_qk && one.head_v == other.head_v;
+}
+
+bool suits_lengths(const Kernel& kernel, const Target& target, const Problem& problem) {
+  if (kernel.lengths != Lengths::kShort) return kernel.lengths == Lengths::kAny || target.long_rows;
+  if (kernel.pass != Pass::kWholeBackward) {
+    return problem.q.max_length <= kernel.rows && problem.kv.max_length <= kernel.columns;
+  }
+  // This pass is wrong for longer keys, so it cannot go by what the caller promises of a buffer.
+  return !problem.q.packed && !problem.kv.packed && problem.kv.rows <= kernel.rows &&
+         problem.q.rows <= 2 * kernel.rows;
+}
+
+// Among the kernels with the smallest heads that can run the problem.
+CatalogueEntry* best_that_fits(const Call& call, const Params& params, Pass pass, Family family) {
+  const Problem& problem = params.problem;
+  const unsigned features = features_in(family, pass, params);
+  CatalogueEntry* best = nullptr;
+  double least = 0;
+  for (CatalogueEntry* kernel : candidates(pass, family, problem.dtype)) {
+    if (kernel->head_qk < problem.head_qk || kernel->head_v < problem.head_v ||
+        !kernel->serves(features) || !suits_lengths(*kernel, call.target, problem) ||
+        kernel->shared_bytes > call.target.shared_limit) {
+      continue;
+    }
+    if (family == Family::kSm80) return kernel;
+    if (best && !have_same_heads(*kernel, *best)) break;
+    const double time = estimated_time(call.target, params, *kernel);
+    if (!best || time < least) best = kernel, least = time;
+  }
+  return best;
+}
+
+// The sm90 family's decoding kernel, if it should be faster than any other.
+CatalogueEntry* hopper_decoding_kernel(const Call& call, const Params& params) {
+  if (family_for(call, params, Pass::kDecode) != Family::kSm90) return nullptr;
+  CatalogueEntry* kernel = best_that_fits(call, params, Pass::kDecode, Family::kSm90);
+  if (!kernel || keys_per_tile(params.problem, *kernel) < kFewestHopperKeys) return nullptr;
+  const Target& target = call.target;
+  if (int64_t{params.problem.q.max_length} * params.group <= kMaxDecodeQueries) {
+    // Many small blocks at once hide the start of each, which one large block cannot.
+    const bool are_many =
+        row_tiles(target, params, *kernel) > kMostHopperWaves * target.multiprocessors;
+    return are_many && packed_heads(params, *kernel) == params.group ? nullptr : kernel;
+  }
+  if (params.inputs.page_table) return kernel;
+  const Kernel* ordinary = best_that_fits(call, params, Pass::kForward, Family::kSm90);
+  const bool pays =
+      estimated_time(target, params, *kernel) < estimated_time(target, params, *ordinary);
+  return pays ? kernel : nullptr;
 }
 
 void allow_shared_memory(CatalogueEntry& kernel, int device) {
@@ -53,19 +123,19 @@ void allow_shared_memory(CatalogueEntry& kernel, int device) {
 
 CatalogueEntry* find_kernel(const Call& call, const Params& params, Pass pass) {
   const Family family = family_for(call, params, pass);
-  const int head = head_class(params.problem);
-  unsigned features = params.features;
-  const bool is_usual_bias = params.bias_words() == 1 && sm90::can_map_bias(params);
-  if (family == Family::kSm90 && params.inputs.bias && !is_usual_bias) {
-    features |= kOddities;
-  }
-  for (CatalogueEntry* kernel : candidates(pass, family, params.problem.dtype, head)) {
-    if (kernel->serves(features) && (kernel->suits == Suits::kAny || call.target.long_rows) &&
-        kernel->shared_bytes <= call.target.shared_limit) {
-      return kernel;
-    }
-  }
-  return nullptr;
+  CatalogueEntry* kernel = best_that_fits(call, params, pass, family);
+  if (!kernel || !rows_are_keys(pass) || pass == Pass::kWholeBackward) return kernel;
+  // Every head size has a dq pass. More passes at that size beat fewer at a larger one.
+  const Kernel* dq = best_that_fits(call, params, Pass::kDq, family);
+  return dq && have_same_heads(*dq, *kernel) ? kernel : nullptr;
+}
+
+CatalogueEntry* find_decoding_kernel(const Call& call, const Params& params) {
+  if (CatalogueEntry* kernel = hopper_decoding_kernel(call, params)) return kernel;
+  const int queries = params.problem.q.max_length;
+  if (queries > kMaxDecodeQueries || queries * params.group > kMaxDecodeRows) return nullptr;
+  CatalogueEntry* kernel = best_that_fits(call, params, Pass::kDecode, Family::kSm80);
+  return kernel && packed_heads(params, *kernel) == params.group ? kernel : nullptr;
 }
 
 CatalogueEntry& require_kernel(const Call& call, const Params& params, Pass pass) {
@@ -74,12 +144,16 @@ CatalogueEntry& require_kernel(const Call& call, const Params& params, Pass pass
 }
 
 void launch_kernel(const Call& call, Params& params, CatalogueEntry& kernel, int64_t works) {
+  if (works > INT32_MAX) throw std::length_error("te_attn: the problem has too many tiles");
+  if (call.is_dry_run()) return;
   allow_shared_memory(kernel, call.target.device);
   if (kernel.family == Family::kSm80) {
     call.launch(kernel.function, works, kernel.threads, kernel.shared_bytes, params);
     return;
   }
   params.stages_bias = kernel.bias_stages >= params.bias_words() && sm90::can_map_bias(params);
+  if (params.inputs.page_table)
+    params.page_box_rows = std::gcd(params.inputs.k.size[1], kernel.columns);
   call.launch(kernel.function, smaller<int64_t>(works, call.target.multiprocessors), kernel.threads,
               kernel.shared_bytes, params, sm90::encode_tensor_maps(params, kernel));
 }

@@ -9,6 +9,9 @@ namespace te_attn::flash {
 CatalogueEntry* find_kernel(const Call& call, const Params& params, Pass pass);
 CatalogueEntry& require_kernel(const Call& call, const Params& params, Pass pass);
 
+// Null if the ordinary forward would be as fast.
+CatalogueEntry* find_decoding_kernel(const Call& call, const Params& params);
+
 // Launches a kernel whose schedule, if it follows one, is prepared.
 void launch_kernel(const Call& call, Params& params, CatalogueEntry& kernel, int64_t works);
 

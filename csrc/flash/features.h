@@ -11,9 +11,9 @@ enum Feature : unsigned {
   kAlibi = 4,
   kDropout = 8,
   kMasks = 16,  // an arbitrary mask, or padding given as a mask
-  // Whatever is too rare for kernels of its own: pages, a scale that cannot be folded into the
-  // exponential, a bias that is float32 or that TMA cannot read, dropout in a shard.
-  kOddities = 32,
+  // Whatever is too rare for kernels of its own: pages on mma.sync, a scale that cannot be folded
+  // into the exponential, a bias that is float32 or that TMA cannot read, dropout in a shard.
+  kRare = 32,
 };
 
 // A run-time test splits a kernel's loop into blocks that the compiler cannot interleave, which

@@ -19,22 +19,32 @@ enum class Pass {
   kDkDv,
   kDqDk,  // this and the next add up dq with atomics
   kDqDkDv,
+  kWholeBackward,  // one block holds all of a sequence's keys, and so finishes dq itself
   kDbias,
 };
 
 TE_HOST_DEVICE constexpr bool sums_dq(Pass pass) {
   return pass == Pass::kDqDk || pass == Pass::kDqDkDv;
 }
+// Whether a pass whose rows are keys works on dq as well.
+TE_HOST_DEVICE constexpr bool also_makes_dq(Pass pass) {
+  return sums_dq(pass) || pass == Pass::kWholeBackward;
+}
 TE_HOST_DEVICE constexpr bool makes_dk(Pass pass) {
-  return pass == Pass::kDk || pass == Pass::kDkDv || sums_dq(pass);
+  return pass == Pass::kDk || pass == Pass::kDkDv || also_makes_dq(pass);
 }
 TE_HOST_DEVICE constexpr bool makes_dv(Pass pass) {
-  return pass == Pass::kDv || pass == Pass::kDkDv || pass == Pass::kDqDkDv;
+  return pass == Pass::kDv || (makes_dk(pass) && pass != Pass::kDk && pass != Pass::kDqDk);
+}
+TE_HOST_DEVICE constexpr bool is_forward(Pass pass) {
+  return pass == Pass::kForward || pass == Pass::kDecode;
 }
 TE_HOST_DEVICE constexpr bool rows_are_keys(Pass pass) { return makes_dk(pass) || makes_dv(pass); }
 
-// A large tile pays only where rows see many columns.
-enum class Suits { kAny, kLongRows };
+// The sequences that a kernel is meant for. In the sm80 family a large tile pays only where rows
+// see many columns, and a small one only where a sequence fits into it.
+enum class Lengths { kAny, kLong, kShort };
+constexpr int kLongestShortSequence = 64;
 
 struct Kernel {
   const void* function;
@@ -46,8 +56,9 @@ struct Kernel {
   int rows, columns;
   int threads, shared_bytes;
   int bias_stages;
-  bool stores_by_tma;
-  Suits suits;
+  bool stores_by_tma, folds_statistics;
+  Lengths lengths;
+  float pace;  // its speed on whole tiles, as a fraction of the best kernel's for its pass
 
   bool serves(unsigned features) const {
     return !(features & ~served_features) && !(required_features & ~features);
@@ -59,7 +70,8 @@ struct CatalogueEntry : Kernel {
   std::atomic<uint64_t> configured_devices{0};
 };
 
-// Kernels for the same job stand in order of preference; the first that fits is used.
+// In the sm80 family, kernels for the same job stand in order of preference. In the sm90 family the
+// cost model chooses.
 inline std::deque<CatalogueEntry>& catalogue() {
   static std::deque<CatalogueEntry> entries;
   return entries;

@@ -14,7 +14,7 @@ struct ScoreConstants {
   float product_weight;  // of the capped product, against a bias
   float factor;          // what the sum of the two must be multiplied by at once; nearly always 1
   float unit;            // what a finished score is worth
-  float log2_unit;
+  float log2_unit, inverse_unit;
   float bias_scale;
   float max_slack;  // how far a score may pass the running maximum before that is raised
   uint32_t keep_threshold;
@@ -57,30 +57,53 @@ struct PackedMask {
   }
 };
 
-// What the backward keeps for each query, as [heads, rows]. The dq pass fills it, or else a kernel
-// of its own. A probability is exp2((score - base) * log2_unit - shift).
-struct QueryScratch {
-  static constexpr int kAlignment = 128;  // of each sequence, so that whole tiles can be copied
+// Where one side's sequences lie in scratch. Each starts at a multiple of a power of two.
+struct ScratchRows {
+  int alignment = 1;
+  int64_t count = 0;
 
-  float* shift = nullptr;
-  float* delta = nullptr;
-  float* base = nullptr;     // only with a bias; otherwise 0
-  float* dq_sums = nullptr;  // only for the one-pass backward: see dq_sums_at
-  int dq_width = 0;
-  int64_t rows = 0;
-
-  TE_HOST_DEVICE static int64_t rows_for(const Problem& problem) {
-    const int64_t aligned = round_up(problem.q.rows, kAlignment);
-    return problem.q.packed ? aligned + int64_t{kAlignment} * problem.batch
-                            : aligned * problem.batch;
+  static ScratchRows of(const Extent& extent, int batch, int alignment) {
+    ScratchRows rows{alignment};
+    rows.count = rows.first_of(extent, batch, extent.rows);
+    return rows;
   }
-  TE_HOST_DEVICE static int first_row(const Problem& problem, int batch, const Span& queries) {
-    return problem.q.packed ? (queries.start / kAlignment + batch) * kAlignment
-                            : batch * round_up(problem.q.rows, kAlignment);
+  // `start` is the sequence's first row in a packed buffer.
+  TE_HOST_DEVICE int64_t first_of(const Extent& extent, int batch, int start) const {
+    return extent.packed ? aligned(start + int64_t{alignment - 1} * batch)
+                         : int64_t{batch} * aligned(extent.rows);
+  }
+  template <typename Integer>
+  TE_HOST_DEVICE Integer aligned(Integer row) const {
+    return (row + alignment - 1) & -Integer{alignment};
   }
 };
 
-// Unnormalised results of each part of a split key range, as [storage row, head, split].
+// What the backward keeps for each query, as [heads, rows]. The dq pass fills it, or else a kernel
+// of its own. tile/statistics.cuh describes the two forms; a call has one of them.
+struct QueryScratch {
+  ScratchRows rows;
+  float *base = nullptr, *shift = nullptr, *delta = nullptr;
+  void* folded = nullptr;
+};
+
+// A float32 gradient to which several blocks contribute, as [heads, parts, rows, width]. It is kept
+// as warps hold it: in a strip of 16 rows, lane l's elements 4i to 4i + 3 lie at 128i + 4l.
+struct GradientSums {
+  static constexpr int kStripRows = 16;
+
+  float* values = nullptr;
+  ScratchRows rows;
+  int width = 0;
+  int parts = 1;  // blocks add to a single part with atomics, or else each writes its own
+
+  TE_HOST_DEVICE explicit operator bool() const { return values != nullptr; }
+  TE_HOST_DEVICE float* strip_at(int part, int64_t row, int column = 0) const {
+    return values + (part * rows.count + row) * width + kStripRows * column;
+  }
+};
+
+// Unnormalised results of each part of a split key range, as [storage row, head, split]. The maxima
+// are in ScoreConstants::unit.
 struct SplitScratch {
   float* out = nullptr;
   float* max = nullptr;
@@ -112,7 +135,7 @@ struct Schedule {
 
   ListedTile* list = nullptr;  // when they are not
   int* listed = nullptr;       // the length of the list
-  int* next_work = nullptr;    // null if a persistent kernel should take works at a fixed stride
+  int* next_work = nullptr;    // a persistent kernel's counter; null if each block has one work
 
   TE_HOST_DEVICE int section_heads_for(int all_heads, int row_tiles, int columns) const {
     const int fitting = cached_columns / larger(columns, 1) * sharing_heads;
@@ -127,15 +150,17 @@ struct Params {
   Inputs inputs;
   Outputs outputs;
   Tensor dout, dlse;
-  Gradients gradients;  // dk and dv may have several parts per head; dsink has one per query
+  Gradients gradients;  // dbias may have several parts, and dsink has one for each query
 
   unsigned features = 0;
   int group = 1;  // query heads per key head
   bool stages_bias = false;
+  int page_box_rows = 0;  // that TMA copies from a page at a time
   ScoreConstants constants;
   PaddingMap q_padding, kv_padding;
   PackedMask mask;
   QueryScratch queries;
+  GradientSums dq_sums, dk_sums, dv_sums;
   SplitScratch parts;
   Schedule schedule;
 

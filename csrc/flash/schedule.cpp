@@ -1,19 +1,19 @@
 #include "flash/schedule.h"
 
+#include "flash/cost_model.h"
+#include "flash/support/support.h"
+
 namespace te_attn::flash {
 namespace {
 
 // Data that every multiprocessor reads is kept in both halves of the L2 cache.
 constexpr int kCacheBytes = 16 << 20;
 constexpr int kMinSectionWaves = 2;  // or a section's long tiles would leave the device idle
-constexpr int kMinSplitKeys = 256;
-// For each multiprocessor. With more than this in flight, memory delivers less.
-constexpr int kDecodeBytesInFlight = 64 << 10;
 
 bool is_ragged(const Rows& rows) { return rows.cu_seqlens || rows.padding; }
 
 // Sets the number of works, and makes room for their list if lengths are on the device.
-void count_works(const Call& call, const Params& params, Schedule& schedule) {
+void count_works(const Call& call, const Params& params, bool lists, Schedule& schedule) {
   const Problem& problem = params.problem;
   const Extent& extent = schedule.transposed ? problem.kv : problem.q;
   const int64_t tiles =
@@ -23,7 +23,7 @@ void count_works(const Call& call, const Params& params, Schedule& schedule) {
     throw std::length_error("te_attn: the problem has too many tiles");
   }
   schedule.max_works = all_tiles * schedule.heads;
-  if (is_ragged(schedule.transposed ? params.inputs.kv_rows : params.inputs.q_rows)) {
+  if (lists && is_ragged(schedule.transposed ? params.inputs.kv_rows : params.inputs.q_rows)) {
     schedule.list = call.allocate<ListedTile>(all_tiles + 1);
     schedule.listed = reinterpret_cast<int*>(schedule.list + all_tiles);
   } else {
@@ -31,28 +31,15 @@ void count_works(const Call& call, const Params& params, Schedule& schedule) {
   }
 }
 
-// As many as fill the device once.
-int decode_splits(const Target& target, const Params& params, const Kernel& kernel) {
-  const Problem& problem = params.problem;
-  const int tile_bytes = 2 * kernel.columns * kernel.head_qk;
-  const int resident =
-      smaller(target.shared_limit / kernel.shared_bytes, kDecodeBytesInFlight / tile_bytes);
-  const int64_t works = int64_t{problem.batch} * problem.kv_heads *
-                        ceil_div(problem.q.max_length * params.group, kernel.rows);
-  const int keys = smaller(problem.kv.max_length, problem.window_left + problem.q.max_length);
-  return clamped<int64_t>(resident * target.multiprocessors / larger<int64_t>(works, 1), 1,
-                          larger(keys / kMinSplitKeys, 1));
-}
-
 void assign_heads(const Call& call, const Params& params, const Kernel& kernel,
                   Schedule& schedule) {
   const Problem& problem = params.problem;
   if (kernel.pass == Pass::kDecode) {
-    schedule.packed_heads = params.group;
-    schedule.splits = decode_splits(call.target, params, kernel);
-    schedule.heads = problem.kv_heads * schedule.splits;
+    schedule.packed_heads = packed_heads(params, kernel);
+    schedule.splits = key_splits(call.target, params, kernel);
+    schedule.heads = problem.heads / schedule.packed_heads * schedule.splits;
   } else if (schedule.transposed) {
-    schedule.heads = params.gradients.dk.size[2];
+    schedule.heads = problem.kv_heads * call.target.key_parts;
     schedule.heads_per_work = problem.heads / schedule.heads;
   } else {
     schedule.heads = problem.heads;
@@ -75,7 +62,7 @@ void order_works(const Call& call, const Params& params, const Kernel& kernel, S
     schedule.cached_columns = kCacheBytes / column_bytes;
     schedule.min_section_works = kMinSectionWaves * call.target.multiprocessors;
   }
-  if (kernel.pass == Pass::kDecode) schedule.sharing_heads = schedule.heads;
+  if (kernel.pass == Pass::kDecode && schedule.tiles <= 1) schedule.sharing_heads = schedule.heads;
 
   // A bias is the largest thing read, so the batch entries that share one run side by side.
   const Tensor& bias = params.inputs.bias;
@@ -89,8 +76,8 @@ void order_works(const Call& call, const Params& params, const Kernel& kernel, S
     schedule.section_heads =
         schedule.section_heads_for(schedule.heads * problem.batch, schedule.tiles, columns);
   }
-  if (kernel.family == Family::kSm90 && uneven &&
-      schedule.max_works > call.target.multiprocessors) {
+  // Even equal works are handed out by a counter: another stream's kernel may hold multiprocessors.
+  if (kernel.family == Family::kSm90 && schedule.max_works > call.target.multiprocessors) {
     schedule.next_work = schedule.list ? schedule.listed + 1 : call.allocate<int>(1);
   }
 }
@@ -102,16 +89,16 @@ Schedule schedule_for(const Call& call, const Params& params, const Kernel& kern
   schedule.transposed = rows_are_keys(kernel.pass);
   schedule.tile_rows = kernel.rows;
   assign_heads(call, params, kernel, schedule);
-  count_works(call, params, schedule);
+  count_works(call, params, kernel.pass != Pass::kWholeBackward, schedule);
   order_works(call, params, kernel, schedule);
   return schedule;
 }
 
 Schedule schedule_queries(const Call& call, const Params& params) {
   Schedule schedule;
-  schedule.tile_rows = QueryScratch::kAlignment;
+  schedule.tile_rows = kPreparedQueries;
   schedule.heads = schedule.sharing_heads = schedule.section_heads = params.problem.heads;
-  count_works(call, params, schedule);
+  count_works(call, params, true, schedule);
   return schedule;
 }
 

@@ -1,11 +1,9 @@
 #include "flash/sm90/tensor_maps.h"
 
-#include <cudaTypedefs.h>
-
 #include <array>
 #include <cstdlib>
 
-#include "common/cuda_check.h"
+#include "flash/driver.h"
 #include "flash/tile/operand_pair.cuh"
 
 namespace te_attn::flash::sm90 {
@@ -15,24 +13,14 @@ constexpr int kElementBytes = 2;
 constexpr uint32_t kBoxColumns = 64, kHeldBoxRows = 64;
 constexpr uint64_t kWrapStride = uint64_t{1} << 34, kLongAxis = 0x7FFF0000;
 
-// Asked of the runtime, so that the extension loads on a machine with no driver.
-PFN_cuTensorMapEncodeTiled_v12000 driver_encoder() {
-  static const auto encoder = [] {
-    void* function = nullptr;
-    check_cuda(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000,
-                                                cudaEnableDefault, nullptr),
-               "find the driver's TMA encoder");
-    return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
-  }();
-  return encoder;
-}
-
 template <size_t kRank>
 CUtensorMap encode(void* data, const std::array<uint64_t, kRank>& sizes,
                    const std::array<uint64_t, kRank - 1>& byte_strides, uint32_t box_rows) {
+  static const auto encode_tiled =
+      driver_function<PFN_cuTensorMapEncodeTiled_v12000>("cuTensorMapEncodeTiled");
   const uint32_t box[] = {kBoxColumns, box_rows, 1, 1, 1}, unit_steps[] = {1, 1, 1, 1, 1};
   CUtensorMap map;
-  const CUresult status = driver_encoder()(
+  const CUresult status = encode_tiled(
       &map, CU_TENSOR_MAP_DATA_TYPE_UINT16, kRank, data, sizes.data(), byte_strides.data(), box,
       unit_steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
       CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
@@ -96,11 +84,12 @@ TensorMaps encode_tensor_maps(const Params& params, const Kernel& kernel) {
   const bool transposed = rows_are_keys(kernel.pass);
   TensorMaps maps;
   maps.held_first = map_rows(transposed ? inputs.k : inputs.q, kHeldBoxRows);
-  if (kernel.pass != Pass::kForward) {
+  if (!is_forward(kernel.pass)) {
     maps.held_second = map_rows(transposed ? inputs.v : params.dout, kHeldBoxRows);
   }
-  maps.first = map_rows(transposed ? inputs.q : inputs.k, kernel.columns);
-  maps.second = map_rows(transposed ? params.dout : inputs.v, kernel.columns);
+  const int streamed_rows = inputs.page_table ? params.page_box_rows : kernel.columns;
+  maps.first = map_rows(transposed ? inputs.q : inputs.k, streamed_rows);
+  maps.second = map_rows(transposed ? params.dout : inputs.v, streamed_rows);
   if (kernel.pass == Pass::kDq) maps.out = map_rows(params.outputs.out, kHeldBoxRows);
   if (kernel.stores_by_tma) {
     const OperandPair results = result_pair(params, kernel.pass);

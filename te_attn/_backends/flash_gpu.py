@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from functools import cache, lru_cache
 from typing import Any
 
@@ -19,7 +18,6 @@ from te_attn._problem import Problem
 _MAX_HEAD_SIZE = 256
 _MIN_SHARED_KB = 99
 _MAX_ROWS = 1 << 28  # so that a position and a window's bound add up in 32 bits
-_CHUNK = 8  # elements in the 16 bytes that the kernels move at a time
 
 
 def _has_tensor_cores(problem: Problem, device: Device) -> str | None:
@@ -57,13 +55,7 @@ class GpuFlash(Backend):
     rules = (_has_tensor_cores, _is_half_precision, _heads_fit, _rows_fit, pages_need_no_gradient)
 
     def forward(self, problem: Problem, inputs: Inputs, outputs: Outputs) -> Repeat | None:
-        _, target, problem_, launch = _prepare(problem, inputs.q.device, read_switches())
-        out = _writable(outputs.out)
-        written = outputs if out is outputs.out else outputs._replace(out=out)
-        tensors = (_readable_inputs(inputs), written)
-        part("flash").forward(target, current_stream(out), _scratch, problem_, *tensors)
-        _gather(outputs.out, out)
-        return Repeat(launch, tensors) if tensors[0] is inputs and written is outputs else None
+        return _run(problem, inputs, outputs)
 
     def backward(
         self,
@@ -74,30 +66,13 @@ class GpuFlash(Backend):
         dlse: Tensor | None,
         gradients: Gradients,
     ) -> Repeat | None:
-        chosen, target, problem_, launch = _prepare(problem, inputs.q.device, read_switches())
-        written = Gradients(
-            _writable(gradients.dq),
-            _writable(gradients.dk, chosen.key_parts),
-            _writable(gradients.dv, chosen.key_parts),
-            _bias_parts(gradients.dbias, chosen.bias_parts),
-            None if gradients.dsink is None else torch.zeros_like(outputs.lse),
-        )
-        saved = Outputs(_readable(outputs.out), outputs.lse, outputs.lse_residual)
-        tensors = (_readable_inputs(inputs), saved, _readable(dout), dlse, written)
-        part("flash").backward(target, current_stream(dout), _scratch, problem_, *tensors)
+        return _run(problem, inputs, outputs, dout, dlse, gradients)
 
-        for whole, parts in zip(gradients[:3], written[:3], strict=True):
-            _gather(whole, parts)
-        if gradients.dbias is not None and written.dbias is not gradients.dbias:
-            assert written.dbias is not None
-            gradients.dbias.copy_(written.dbias.sum_to_size(gradients.dbias.shape))
-        if written.dsink is not None:
-            torch.sum(written.dsink, (0, 2), out=gradients.dsink)
-        given, used = (
-            (inputs, outputs.out, dout, *gradients),
-            (tensors[0], saved.out, tensors[2], *written),
-        )
-        return Repeat(launch, tensors) if all(map(operator.is_, given, used)) else None
+
+def _run(problem: Problem, inputs: Inputs, *others: Any) -> Repeat:
+    launch = _launch(problem, inputs.q.device, read_switches())
+    part("flash").run(launch, part("Tensors")(inputs, *others))
+    return Repeat(launch, (inputs, *others))
 
 
 def pack_mask(mask: Tensor) -> Tensor | None:
@@ -113,13 +88,10 @@ def pack_mask(mask: Tensor) -> Tensor | None:
 
 
 @lru_cache(maxsize=1024)
-def _prepare(
-    problem: Problem, device: torch.device, switches: Switches
-) -> tuple[Plan, Any, Any, Any]:
-    chosen = plan(problem, describe(device), switches)
-    target, problem_ = _target(device, chosen), native(problem)
-    launch = part("flash").launch(target, torch._C._cuda_getCurrentRawStream, _scratch, problem_)
-    return chosen, target, problem_, launch
+def _launch(problem: Problem, device: torch.device, switches: Switches) -> Any:
+    target = _target(device, plan(problem, describe(device), switches))
+    stream = torch._C._cuda_getCurrentRawStream
+    return part("flash").launch(target, stream, _scratch, native(problem))
 
 
 def _scratch(size: int) -> Tensor:
@@ -132,55 +104,6 @@ def _target(device: torch.device, chosen: Plan) -> Any:
     return part("flash").Target(
         device=device.index,
         multiprocessors=gpu.multiprocessors,
-        shared_limit=chosen.shared_limit,
         is_hopper="flash_sm90" in gpu.built,
-        uses_sm90=chosen.uses_sm90,
-        long_rows=chosen.long_rows,
-        one_pass=chosen.one_pass,
+        **chosen._asdict(),
     )
-
-
-def _is_chunked(tensor: Tensor) -> bool:
-    """Whether every row is a whole number of aligned, contiguous chunks."""
-    entries, rows, heads, columns = tensor.stride()
-    odd_bits = (entries | rows | heads | tensor.shape[3]) % _CHUNK | tensor.data_ptr() % 16
-    return columns == 1 and not odd_bits
-
-
-def _readable(tensor: Tensor) -> Tensor:
-    if _is_chunked(tensor):
-        return tensor
-    copy, width = _new_like(tensor), tensor.shape[3]
-    copy[..., :width] = tensor
-    copy[..., width:] = 0
-    return copy
-
-
-def _readable_inputs(inputs: Inputs) -> Inputs:
-    q, k, v = inputs[:3]
-    if _is_chunked(q) and _is_chunked(k) and _is_chunked(v):
-        return inputs
-    return inputs._replace(q=_readable(q), k=_readable(k), v=_readable(v))
-
-
-def _writable(tensor: Tensor, parts: int = 1) -> Tensor:
-    return tensor if parts == 1 and _is_chunked(tensor) else _new_like(tensor, parts)
-
-
-def _new_like(tensor: Tensor, parts: int = 1) -> Tensor:
-    entries, rows, heads, width = tensor.shape
-    return tensor.new_empty((entries, rows, heads * parts, width + -width % _CHUNK))
-
-
-def _gather(whole: Tensor, written: Tensor) -> None:
-    """Undo `_writable`."""
-    if written is not whole:
-        _, _, heads, width = whole.shape
-        torch.sum(written[..., :width].unflatten(2, (heads, -1)), 3, out=whole)
-
-
-def _bias_parts(dbias: Tensor | None, parts: tuple[int, int]) -> Tensor | None:
-    """Where the kernel writes: float32 parts, unless it can finish the gradient itself."""
-    if dbias is None or (dbias.shape[:2] == parts and 1 not in dbias.shape[2:]):
-        return dbias
-    return dbias.new_empty((*parts, *dbias.shape[2:]), dtype=torch.float32)

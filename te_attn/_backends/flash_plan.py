@@ -10,9 +10,9 @@ from typing import NamedTuple
 from te_attn._device import Device
 from te_attn._problem import Problem
 
-_TILE, _TALL_TILE = 128, 192  # rows
-_MOST_DECODED = 16  # queries of a sequence
-_CACHE_BYTES = 12 << 20  # of the queries' side that one block may stream and still find in L2
+_TILE = 128  # rows
+_SHORT_TILE = 64  # rows of the largest kernel for short sequences
+_CACHE_BYTES = 9 << 20  # of the queries' side that one block may stream and still find in L2
 _SHORT_SEQUENCE, _SHORT_SCRATCH_BYTES = 32768, 2 << 30
 _PART_COST = 4  # of writing and summing one tile of a part of a bias gradient, in contributors
 SWITCH_CHOICES = {
@@ -48,12 +48,14 @@ def plan(problem: Problem, device: Device, switches: Switches) -> Plan:
     uses_sm90 = "flash_sm90" in device.built and family != "sm80"
     if family == "sm90" and not uses_sm90:
         raise ValueError(f"TE_ATTN_FLASH_FAMILY is 'sm90', which is not built for {device}")
+    if not family and _is_short(problem, device):
+        uses_sm90 = False
     shared_limit = device.shared_memory
     if shared_kb and not uses_sm90:
         shared_limit = min(shared_limit, 1024 * int(shared_kb))
     one_pass = backward == "one_pass" if backward else _one_pass_pays(problem, uses_sm90)
     one_pass &= not problem.deterministic
-    long_rows = _has_long_rows(problem, device)
+    long_rows = _keys_per_query(problem) >= 1024
     parts = _key_parts(problem, device, one_pass), _bias_parts(problem, device, uses_sm90)
     return Plan(uses_sm90, shared_limit, long_rows, one_pass, *parts)
 
@@ -77,38 +79,39 @@ def _keys_per_query(problem: Problem) -> float:
     return before + after
 
 
-def _has_long_rows(problem: Problem, device: Device) -> bool:
-    """Whether the largest tiles would be mostly full, and enough of them to fill the device."""
-    if problem.seq_q <= _MOST_DECODED:
-        return _keys_per_query(problem) >= 2048
-    tiles, tall_tiles = (math.ceil(problem.seq_q / rows) for rows in (_TILE, _TALL_TILE))
-    # Lengths that vary leave either size about as full.
-    fit = problem.padding != "none" or tall_tiles * _TALL_TILE <= 1.15 * tiles * _TILE
-    many = tall_tiles * problem.batch * problem.heads >= 2 * device.multiprocessors
-    fewest_keys = 550 if problem.dropout else 400
-    return fit and many and min(_keys_per_query(problem), problem.seq_q) >= fewest_keys
+def _is_short(problem: Problem, device: Device) -> bool:
+    """Whether one small block can take each key head whole, and there are enough to go round."""
+    fits = max(problem.seq_q, problem.seq_kv) <= _SHORT_TILE
+    fits &= max(problem.head_qk, problem.head_v) <= 128
+    is_packed = "thd" in (problem.q_format, problem.kv_format)
+    are_many = problem.batch * problem.kv_heads >= device.multiprocessors
+    return fits and not is_packed and (are_many or problem.heads <= 4 * problem.kv_heads)
 
 
 def _one_pass_pays(problem: Problem, uses_sm90: bool) -> bool:
     """It saves two of seven products and one softmax, and pays for a float32 copy of dq."""
-    if not uses_sm90 or problem.dropout:
+    head = max(problem.head_qk, problem.head_v)
+    sums_stay_in_cache = 4 * _queries(problem) * head <= 2 * _CACHE_BYTES
+    if not uses_sm90 or problem.dropout or sums_stay_in_cache or head <= 48:
         fewest_keys = 384
-    elif max(problem.head_qk, problem.head_v) <= 64:
+    elif head <= 96:
         fewest_keys = 900
     else:
-        fewest_keys = 2000 if _parts_for_cache(problem) == 1 else 3000
+        fewest_keys = 1500 if _parts_for_cache(problem) == 1 else 2000
     return _keys_per_query(problem) >= fewest_keys and _one_pass_fits(problem)
 
 
 def _one_pass_fits(problem: Problem) -> bool:
     """On long sequences, training must take no more than twice the bytes of its own tensors."""
-    queries = (problem.tokens_q or problem.batch * problem.seq_q) * problem.heads
+    queries = _queries(problem)
     kv_bytes = 2 * _keys(problem) * problem.kv_heads * (problem.head_qk + problem.head_v)
-    parts = _parts_for_cache(problem)
-    kernel_width = 1 << (max(problem.head_qk, problem.head_v, 64) - 1).bit_length()
-    scratch = 4 * queries * kernel_width + (parts * kv_bytes if parts > 1 else 0)
+    scratch = 4 * queries * problem.head_qk + (2 * kv_bytes if _parts_for_cache(problem) > 1 else 0)
     is_small = problem.seq_kv <= _SHORT_SEQUENCE and scratch <= _SHORT_SCRATCH_BYTES
     return is_small or scratch <= 3 * queries * problem.head_qk + 2 * kv_bytes
+
+
+def _queries(problem: Problem) -> int:
+    return (problem.tokens_q or problem.batch * problem.seq_q) * problem.heads
 
 
 def _keys(problem: Problem) -> int:
@@ -128,6 +131,8 @@ def _parts_for_cache(problem: Problem) -> int:
 
 
 def _key_parts(problem: Problem, device: Device, one_pass: bool) -> int:
+    if _is_short(problem, device):
+        return 1
     tiles = problem.kv_heads * max(_keys(problem) // _TILE, problem.batch)
     for_balance = _fewest_parts(problem, lambda parts: tiles * parts >= 3 * device.multiprocessors)
     has_kernel = one_pass and max(problem.head_qk, problem.head_v) <= 128
@@ -144,6 +149,8 @@ def _bias_parts(problem: Problem, device: Device, uses_sm90: bool) -> tuple[int,
     blocks_per_multiprocessor = 1 if uses_sm90 else 2
     row_tiles = math.ceil(queries * blocks_per_multiprocessor / _TILE)
     tiles = max(row_tiles * math.ceil(keys / _TILE), 1)
+    if not uses_sm90 and max(queries, keys) <= _SHORT_TILE:
+        blocks_per_multiprocessor = 3 if problem.head_qk <= 32 else 2
     at_once = blocks_per_multiprocessor * device.multiprocessors
 
     def cost(parts: tuple[int, int]) -> int:

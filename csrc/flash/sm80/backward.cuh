@@ -7,6 +7,7 @@
 #include "flash/sm80/config.cuh"
 #include "flash/sm80/copy.cuh"
 #include "flash/sm80/mma.cuh"
+#include "flash/sm80/staged_bias.cuh"
 #include "flash/tile/operand_pair.cuh"
 #include "flash/tile/score_gradient.cuh"
 #include "flash/tile/walk.cuh"
@@ -16,53 +17,82 @@ namespace te_attn::flash::sm80 {
 template <typename Config>
 struct BackwardStorage {
   static constexpr int kStages = 2;
-  static_assert(Config::kTransposed ? Config::kColumns <= 64 : Config::kRows % 64 == 0,
-                "the dq pass must fill all of the scratch that the others read");
 
   SharedTile<Config::kRows, Config::kHeadQk> held_first;
   TileIf<Config::kFirstGradient, Config::kRows, Config::kHeadV> held_second;
   SharedTile<Config::kColumns, Config::kHeadQk> first[kStages];
   SharedTile<Config::kColumns, Config::kHeadV> second[kStages];
-  TileIf<Config::kSumsDq, Config::kRows, round_up(Config::kColumns, kSlabColumns)> grads;
+  TileIf<Config::kAlsoMakesDq, Config::kRows, round_up(Config::kColumns, kSlabColumns)> grads;
+  BiasTile<Config> bias[kStages];
   SharedStatistics<Config> statistics[kStages];  // if columns are queries
 };
 
-TE_DEVICE void add_to_global(float* target, const float* values) {
-#if __CUDA_ARCH__ >= 900
-  atomicAdd(reinterpret_cast<float4*>(target), {values[0], values[1], values[2], values[3]});
-#else
-  TE_UNROLL
-  for (int i = 0; i < 4; ++i) atomicAdd(target + i, values[i]);
-#endif
-}
-
-// Adds grads^T * K to the sums of dq, the warps sharing it in blocks of 32 queries.
+// A warp's share of grads^T * K: kStrips strips of 16 queries, and kWidth of the head's columns.
 template <typename Config>
-TE_DEVICE void add_to_dq(const BackwardStorage<Config>& shared, const Params& params,
-                         int64_t first_query) {
-  constexpr int kWarpsDown = Config::kColumns / 32;
-  constexpr int kWidth = Config::kHeadQk * kWarpsDown / Config::kWarps;
-  static_assert(kWidth % 16 == 0, "too many warps for this tile of dq");
-  const int warp = threadIdx.x / 32;
-  const int query = warp % kWarpsDown * 32, column = warp / kWarpsDown * kWidth;
+struct DqShare {
+  static constexpr int kStrips = Config::kIsWhole ? 1 : 2;
+  static constexpr int kWarpsDown = Config::kColumns / (16 * kStrips);
+  static constexpr int kWidth = Config::kHeadQk * kWarpsDown / Config::kWarps;
+  static_assert(kWarpsDown <= Config::kWarps && kWidth % 16 == 0, "warps cannot share this tile");
 
-  Fragment<kWidth> dq[2] = {};
-  TE_UNROLL
-  for (int key = 0; key < Config::kRows; key += 16) {
-    uint32_t words[2][4];
-    shared.grads.template load_operand<true>(words[0], key, query);
-    shared.grads.template load_operand<true>(words[1], key, query + 16);
-    multiply_step<typename Config::Element, true>(
-        dq, [&](int strip) -> auto& { return words[strip]; }, shared.held_first, key, column);
-  }
-  TE_UNROLL
-  for (int strip = 0; strip < 2; ++strip) {
-    float* sums = dq_sums_at(params, first_query + query + 16 * strip, column);
+  const int query = threadIdx.x / 32 % kWarpsDown * 16 * kStrips;
+  const int column = threadIdx.x / 32 / kWarpsDown * kWidth;
+  Fragment<kWidth> strips[kStrips] = {};
+
+  TE_DEVICE explicit DqShare(const BackwardStorage<Config>& shared) {
     TE_UNROLL
-    for (int i = 0; i < kWidth / 2; i += 4) {
-      add_to_global(sums + 32 * i + 4 * lane_index(), dq[strip].value + i);
+    for (int key = 0; key < Config::kRows; key += 16) {
+      uint32_t words[kStrips][4];
+      TE_UNROLL
+      for (int strip = 0; strip < kStrips; ++strip) {
+        shared.grads.template load_operand<true>(words[strip], key, query + 16 * strip);
+      }
+      multiply_step<typename Config::Element, true>(
+          strips, [&](int strip) -> auto& { return words[strip]; }, shared.held_first, key, column);
     }
   }
+
+  TE_DEVICE void add_to_sums(const Params& params, const Work& work, int head, int first_query) {
+    TE_UNROLL
+    for (int strip = 0; strip < kStrips; ++strip) {
+      const int row = first_query + query + 16 * strip;
+      if (row >= work.columns.real.end) return;
+      float* sums =
+          strip_of(params.dq_sums, params.problem.q, work, work.columns, head, row, column);
+      TE_UNROLL
+      for (int i = 0; i < kWidth / 8; ++i) {
+        if (column + 8 * i >= params.dq_sums.width) break;
+        add_to_global(sums + 128 * i + 4 * lane_index(), strips[strip].value + 4 * i);
+      }
+    }
+  }
+
+  TE_DEVICE void store(const Params& params, const Work& work, int head, int first_query) {
+    using Element = typename Config::Element;
+    const int row = first_query + query + lane_row();
+    const auto scale_of = [&](int row) {
+      return work.columns.is_real<Config::kHoles>(row) ? params.constants.gradient_scale : 0;
+    };
+    const auto result = to_result<Element>(strips[0], {scale_of(row), scale_of(row + 8)});
+    const Tensor& dq = params.gradients.dq;
+    TE_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      store_row(result, half, work.columns.row_of<Element>(dq, row + 8 * half, head) + column,
+                row + 8 * half < params.problem.q.rows ? dq.size[3] - column : 0);
+    }
+  }
+};
+
+// A whole backward is its call's only pass, so it fills its own queries' scratch.
+template <typename Config>
+TE_DEVICE void compute_all_statistics(const Params& params, const Work& work) {
+  const int strips = ceil_div(work.columns.real.end, 16);
+  for (int index = threadIdx.x / 32; index < strips * params.group; index += Config::kWarps) {
+    RowStatistics{}.compute<typename Config::Element, Config::kHeadV>(
+        params, work.columns, work.batch, work.head + index / strips,
+        index % strips * 16 + lane_row());
+  }
+  __syncthreads();
 }
 
 template <typename Config>
@@ -91,6 +121,8 @@ __global__ void __launch_bounds__(Config::kThreads, Config::kBlocksPerSm)
     }
   }
 
+  if constexpr (Config::kIsWhole) compute_all_statistics<Config>(params, work);
+
   Fragment<Config::kHeadQk> first_gradient[kStrips] = {};
   Fragment<Config::kHeadV> second_gradient[kStrips] = {};
   int stage = 0;
@@ -99,9 +131,9 @@ __global__ void __launch_bounds__(Config::kThreads, Config::kBlocksPerSm)
       const int from = kTransposed ? head : work.kv_head;
       copy_operand<Config>(shared.first[into], streamed.first, work.columns, from, column);
       copy_operand<Config>(shared.second[into], streamed.second, work.columns, from, column);
+      shared.bias[into].copy(params, work, head, column);
       if constexpr (kTransposed) {
-        copy_statistics<Config>(shared.statistics[into], params,
-                                scratch_index(params, work, head, column));
+        copy_statistics<Config>(shared.statistics[into], params, work, head, column);
       }
     };
     LaneRows rows[kStrips];
@@ -128,15 +160,16 @@ __global__ void __launch_bounds__(Config::kThreads, Config::kBlocksPerSm)
       Operand<kColumns> packed_probs[kStrips], packed_grads[kStrips];
       TE_UNROLL
       for (int strip = 0; strip < kStrips; ++strip) {
-        const ScoreTile tile{params, work, rows[strip], column, needs_mask};
+        const auto& statistics = pick<kTransposed>(shared.statistics[stage], row_statistics[strip]);
+        const ScoreTile tile =
+            noting_large_scores({params, work, rows[strip], column, needs_mask}, statistics);
         KeepBits<Config, kColumns> kept;
         kept.draw(tile);
-        differentiate_scores<Config>(
-            tile, pick<kTransposed>(shared.statistics[stage], row_statistics[strip]),
-            GlobalBias<Config>{}, kept, probs[strip], grads[strip], [] {});
+        differentiate_scores<Config>(tile, statistics, shared.bias[stage], kept, probs[strip],
+                                     grads[strip], [] {});
         packed_probs[strip] = to_operand<Element>(probs[strip]);
         packed_grads[strip] = to_operand<Element>(grads[strip]);
-        if constexpr (Config::kSumsDq) {
+        if constexpr (Config::kAlsoMakesDq) {
           shared.grads.store_operand(packed_grads[strip], Config::strip_row(strip));
         }
       }
@@ -147,9 +180,11 @@ __global__ void __launch_bounds__(Config::kThreads, Config::kBlocksPerSm)
       if constexpr (Config::kFirstGradient) {
         multiply<Element>(first_gradient, packed_grads, shared.first[stage]);
       }
-      if constexpr (Config::kSumsDq) {
+      if constexpr (Config::kAlsoMakesDq) {
         __syncthreads();
-        add_to_dq<Config>(shared, params, scratch_index(params, work, head, column));
+        DqShare<Config> dq(shared);
+        Config::kIsWhole ? dq.store(params, work, head, column)
+                         : dq.add_to_sums(params, work, head, column);
       }
     }
   }

@@ -7,17 +7,38 @@ namespace {
 
 template <typename Features, Pass kPass, int kWarps, int kStrips, int kColumns,
           int kBlocksPerSm = 1>
-void add() {
+void add(Lengths lengths = Lengths::kAny) {
   using Shape = Config<BuiltHeads, Features, kPass, kWarps, kStrips, kColumns, kBlocksPerSm>;
   if constexpr (kPass == Pass::kDbias) {
-    add_to_catalogue<Shape, BiasGradientStorage<Shape>>(Family::kSm80, bias_gradient_kernel<Shape>);
+    add_to_catalogue<Shape, BiasGradientStorage<Shape>>(Family::kSm80, bias_gradient_kernel<Shape>,
+                                                        lengths);
   } else {
-    add_to_catalogue<Shape, BackwardStorage<Shape>>(Family::kSm80, backward_kernel<Shape>);
+    add_to_catalogue<Shape, BackwardStorage<Shape>>(Family::kSm80, backward_kernel<Shape>, lengths);
   }
+}
+
+// A warp for every 16 keys.
+template <int kHead, typename Features, int kKeys>
+void add_whole() {
+  constexpr int kWarps = kKeys / 16, kWarpsPerSm = kHead == 32 ? 16 : kHead == 64 ? 12 : 8;
+  add<Features, Pass::kWholeBackward, kWarps, 1, smaller(kKeys, 32), kWarpsPerSm / kWarps>(
+      Lengths::kShort);
 }
 
 template <int kHead>
 bool add_all() {
+  if constexpr (kHead <= 128) {
+    add_whole<kHead, Plain, 16>();
+    add_whole<kHead, Plain, 32>();
+    add_whole<kHead, Plain, 64>();
+  }
+  if constexpr (kHead == 64 || kHead == 128) add_whole<kHead, General, 16>();
+  if constexpr (kHead <= 64) {
+    add_whole<kHead, With<kBias>, 64>();
+    add<With<kBias>, Pass::kDbias, 4, 1, 64, kHead == 32 ? 3 : 2>(Lengths::kShort);
+  }
+  if constexpr (kHead == 64 || kHead == 128) add_whole<kHead, General, 64>();
+
   if constexpr (kHead == 64) {
     add<Plain, Pass::kDqDkDv, 4, 2, 32, 2>();
     add<Plain, Pass::kDq, 4, 2, 64, 2>();
@@ -40,7 +61,7 @@ bool add_all() {
     add<General, Pass::kDq, 4, 1, 32, 2>();
     add<General, Pass::kDkDv, 4, 1, 16, 2>();
     add<General, Pass::kDbias, 2, 1, 32>();
-  } else {
+  } else if constexpr (kHead == 256) {
     // dk and dv do not fit the registers together.
     add<Plain, Pass::kDqDk, 8, 1, 32>();
     add<Plain, Pass::kDq, 8, 1, 32>();

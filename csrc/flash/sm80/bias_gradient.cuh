@@ -34,8 +34,7 @@ TE_DEVICE void copy_contributor(const Params& params, const Work& work, int stag
   copy_operand<Config>(tiles.k, params.inputs.k, work.columns, work.kv_head, work.visited.begin);
   copy_operand<Config>(tiles.dout, params.dout, work.rows, work.head, work.row);
   copy_operand<Config>(tiles.v, params.inputs.v, work.columns, work.kv_head, work.visited.begin);
-  copy_statistics(shared.statistics[stage], params,
-                  scratch_index(params, work, work.head, work.row));
+  copy_statistics(shared.statistics[stage], params, work, work.head, work.row);
 }
 
 // Some columns of the block's tile of the bias, which is the same for every contributor.
@@ -62,7 +61,8 @@ TE_DEVICE void add_contribution(Fragment<Config::kColumns>& sums,
   const int row_in_tile = Config::strip_row(0) + lane_row();
   const LaneRows rows = lane_rows<Config>(params, work, row_in_tile, work.head);
   RowStatistics statistics;
-  statistics.load(shared.statistics[stage], row_in_tile);
+  const auto& staged = shared.statistics[stage];
+  statistics.load(staged.bases, staged.shifts, staged.deltas, row_in_tile);
 
   TE_UNROLL
   for (int first = 0; first < Config::kColumns; first += kWidth) {
@@ -70,7 +70,8 @@ TE_DEVICE void add_contribution(Fragment<Config::kColumns>& sums,
     multiply_by_transpose<Config>(probs, tiles.q, tiles.k, first);
     multiply_by_transpose<Config>(grads, tiles.dout, tiles.v, first);
     const int column = work.visited.begin + first;
-    const ScoreTile tile{params, work, rows, column, hides_some(params, work, column, kWidth)};
+    const ScoreTile tile = noting_large_scores(
+        {params, work, rows, column, hides_some(params, work, column, kWidth)}, statistics);
     KeepBits<Config, kWidth> kept;
     kept.draw(tile);
     differentiate_scores<Config>(tile, statistics, HeldBias<Config::kColumns>{bias, first}, kept,

@@ -4,6 +4,7 @@
 #include "flash/sm80/config.cuh"
 #include "flash/sm80/copy.cuh"
 #include "flash/sm80/mma.cuh"
+#include "flash/sm80/staged_bias.cuh"
 #include "flash/tile/softmax.cuh"
 #include "flash/tile/walk.cuh"
 
@@ -14,20 +15,15 @@ struct ForwardStorage {
   SharedTile<Config::kRows, Config::kHeadQk> q;
   SharedTile<Config::kColumns, Config::kHeadQk> k;
   SharedTile<Config::kColumns, Config::kHeadV> v;
+  [[no_unique_address]] BiasTile<Config> bias;
 };
 
 template <typename Config, typename Tile>
 TE_DEVICE void copy_queries(Tile& tile, const Params& params, const Work& work) {
-  using Element = typename Config::Element;
-  const Tensor& q = params.inputs.q;
   if constexpr (Config::kPass == Pass::kDecode) {
-    gather_rows<Config::kThreads>(tile, params.problem.head_qk, q.data, [&](int row) {
-      const LaneRows rows = lane_rows<Config>(params, work, row, work.head);
-      const bool exists = work.rows.is_real<true>(rows.index[0]);
-      return exists ? work.rows.row_of<Element>(q, rows.index[0], rows.head[0]) : nullptr;
-    });
+    gather_packed_queries<Config, Config::kThreads>(tile, params, work, 0);
   } else {
-    copy_operand<Config>(tile, q, work.rows, work.head, work.row);
+    copy_operand<Config>(tile, params.inputs.q, work.rows, work.head, work.row);
   }
 }
 
@@ -43,7 +39,7 @@ __global__ void __launch_bounds__(Config::kThreads, Config::kBlocksPerSm)
   const Inputs& inputs = params.inputs;
   const auto copy_columns = [&](auto& tile, const Tensor& tensor, int column) {
     if (Config::kGeneral && inputs.page_table) {
-      copy_from_pages<Config>(tile, tensor, inputs.page_table, work, column);
+      copy_from_pages<Config>(tile, tensor, params, work, column);
     } else {
       copy_operand<Config>(tile, tensor, work.columns, work.kv_head, column);
     }
@@ -54,21 +50,27 @@ __global__ void __launch_bounds__(Config::kThreads, Config::kBlocksPerSm)
     rows[strip] = lane_rows<Config>(params, work, Config::strip_row(strip) + lane_row(), work.head);
   }
 
+  const auto copy_values_and_bias = [&](int column) {
+    copy_columns(shared.v, inputs.v, column);
+    shared.bias.copy(params, work, work.head, column);
+  };
+
   TileWalk<Config> walk(params, work, work.head);
   if (!walk.done()) {
     copy_queries<Config>(shared.q, params, work);
     copy_columns(shared.k, inputs.k, walk.column());
+    copy_values_and_bias(walk.column());  // so that a short sequence waits for memory only once
   }
 
   Fragment<Config::kHeadV> out[kStrips] = {};
   OnlineSoftmax<Config> softmax[kStrips];
-  while (!walk.done()) {
+  for (bool is_first = true; !walk.done(); is_first = false) {
     const int column = walk.column();
     const bool needs_mask = walk.needs_mask();
     walk.advance();
 
     await_copies();
-    copy_columns(shared.v, inputs.v, column);
+    if (!is_first) copy_values_and_bias(column);
     Fragment<kColumns> scores[kStrips] = {};
     multiply_by_transpose<Config>(scores, shared.q, shared.k);
 
@@ -80,7 +82,7 @@ __global__ void __launch_bounds__(Config::kThreads, Config::kBlocksPerSm)
       const ScoreTile tile{params, work, rows[strip], column, needs_mask};
       KeepSigns<Config, kColumns> kept;
       kept.draw(tile);
-      softmax[strip].update(tile, GlobalBias<Config>{}, kept, scores[strip], probs[strip]);
+      softmax[strip].update(tile, shared.bias, kept, scores[strip], probs[strip]);
       softmax[strip].rescale(out[strip]);
     }
     multiply<Element>(out, probs, shared.v);
@@ -92,7 +94,7 @@ __global__ void __launch_bounds__(Config::kThreads, Config::kBlocksPerSm)
       softmax[strip].store_part(params, work, rows[strip], out[strip]);
     } else {
       store_rows<Element>(softmax[strip].finish(params, work, rows[strip], out[strip]),
-                          params.outputs.out, work.rows, rows[strip]);
+                          params.outputs.out, work.rows, rows[strip], work.rows.real.end);
     }
   }
 }

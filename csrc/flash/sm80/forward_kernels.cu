@@ -5,14 +5,20 @@ namespace te_attn::flash::sm80 {
 namespace {
 
 template <typename Features, Pass kPass, int kWarps, int kStrips, int kColumns, int kBlocksPerSm>
-void add(Suits suits = Suits::kAny) {
+void add(Lengths lengths = Lengths::kAny) {
   using Shape = Config<BuiltHeads, Features, kPass, kWarps, kStrips, kColumns, kBlocksPerSm>;
-  add_to_catalogue<Shape, ForwardStorage<Shape>>(Family::kSm80, forward_kernel<Shape>, suits);
+  add_to_catalogue<Shape, ForwardStorage<Shape>>(Family::kSm80, forward_kernel<Shape>, lengths);
 }
 
 template <int kHead>
 bool add_all() {
   constexpr Pass kForward = Pass::kForward;
+  if constexpr (kHead <= 128) {
+    constexpr int kWarpsPerSm = kHead <= 64 ? 16 : 12;
+    add<Plain, kForward, 2, 1, 32, kWarpsPerSm / 2>(Lengths::kShort);
+    add<Plain, kForward, 4, 1, 64, kWarpsPerSm / 4>(Lengths::kShort);
+    if constexpr (kHead <= 64) add<With<kBias>, kForward, 4, 1, 64, 4>(Lengths::kShort);
+  }
   // Two strips per warp halve the loads of K and V, where the registers allow it.
   if constexpr (kHead == 64) {
     add<Plain, kForward, 4, 2, 128, 2>();
@@ -20,13 +26,16 @@ bool add_all() {
   } else if constexpr (kHead == 128) {
     add<Plain, kForward, 4, 2, 64, 2>();
     add<General, kForward, 4, 1, 64, 2>();
-  } else {
+  } else if constexpr (kHead > 128) {
     add<Plain, kForward, 4, 1, 64, 2>();
     add<General, kForward, 4, 1, 64, 2>();
   }
   // Decoding is bound by memory, which a long cache reads best in large pieces.
-  if constexpr (kHead <= 128) add<Plain, Pass::kDecode, 1, 1, 128, 3>(Suits::kLongRows);
-  add<General, Pass::kDecode, 1, 1, 32, 8>();
+  if constexpr (kHead == 64 || kHead == 128) {
+    add<Plain, Pass::kDecode, 1, 1, 128, 3>(Lengths::kLong);
+    add<Plain, Pass::kDecode, 1, 1, 32, kHead == 64 ? 16 : 8>(Lengths::kShort);
+  }
+  if constexpr (kHead >= 64) add<General, Pass::kDecode, 1, 1, 32, 8>();
   return true;
 }
 

@@ -8,33 +8,10 @@
 // step late, and the turns that the groups take are all the synchronisation it needs.
 #pragma once
 
+#include "flash/sm90/column_statistics.cuh"
 #include "flash/sm90/consumer.cuh"
 
 namespace te_attn::flash::sm90 {
-
-// Shared memory answers slowly while wgmma reads it, so the shifts are fetched before that starts,
-// and the deltas take their registers during the exponentials.
-template <typename Config>
-struct FetchedStatistics {
-  const SharedStatistics<Config>& shared;
-  float shifts[Config::kColumns / 4], deltas[Config::kColumns / 4];
-
-  TE_DEVICE explicit FetchedStatistics(const SharedStatistics<Config>& source) : shared(source) {
-    TE_UNROLL
-    for (int i = 0; i < Config::kColumns / 4; ++i) shifts[i] = shared.shift(0, i / 2 * 8 + i % 2);
-  }
-  TE_DEVICE void fetch_deltas() {
-    TE_UNROLL
-    for (int i = 0; i < Config::kColumns / 4; i += 2) {
-      asm volatile("ld.shared.v2.f32 {%0, %1}, [%2];"
-                   : "=f"(deltas[i]), "=f"(deltas[i + 1])
-                   : "r"(shared_address(shared.deltas + lane_column()) + 16 * i));
-    }
-  }
-  TE_DEVICE float shift(int, int offset) const { return shifts[offset / 8 * 2 + offset % 2]; }
-  TE_DEVICE float delta(int, int offset) const { return deltas[offset / 8 * 2 + offset % 2]; }
-  TE_DEVICE float base(int half, int offset) const { return shared.base(half, offset); }
-};
 
 template <typename Config>
 class BackwardConsumer : public Consumer<Config> {
@@ -43,10 +20,15 @@ class BackwardConsumer : public Consumer<Config> {
   using Base::params_, Base::shared_, Base::tile_, Base::warp_;
   using Element = typename Config::Element;
   using Shared = Storage<Config>;
+  using Dq = Fragment<Shared::kDqColumns>;
   static constexpr int kColumns = Config::kColumns;
   static constexpr bool kTransposed = Config::kTransposed;
   // With no registers for both products at once, the probabilities are rounded before the second.
   static constexpr bool kStaggers = Config::kPass == Pass::kDkDv && Config::kHeadQk > 128;
+  // The previous tile's dq joins a step's first turn, or its second if the products there are long
+  // enough to hide handing it over.
+  static constexpr bool kDqLast = Config::kSumsDq && kColumns == 64;
+  static constexpr bool kDqFirst = Config::kSumsDq && !kDqLast;
   static_assert(!kStaggers || !Config::may_have(kSoftcap) && !Config::may_have(kDropout));
 
  public:
@@ -91,27 +73,39 @@ class BackwardConsumer : public Consumer<Config> {
     }
   }
 
-  TE_DEVICE void step(const ScoreTile& tile) {
+  // With folded statistics, the products come out with the base and the delta subtracted.
+  template <typename Held, typename Streamed>
+  TE_DEVICE void start_product(Fragment<kColumns>& product, const Held& held,
+                               const Streamed& streamed, Folding::Which statistic) {
+    begin_product();
+    add_times_transpose<Element>(product, held, streamed, false);
+    if constexpr (Config::kFoldsStatistics) {
+      shared_.folding->add(statistic, shared_.statistics[tile_ % Config::kFirstStages], product);
+    }
+    end_product();
+  }
+
+  TE_DEVICE void step(const ScoreTile& place) {
     const int stage = tile_ % Config::kFirstStages;
     auto& first = shared_.first[stage];
     auto& second = shared_.second[tile_ % Config::kSecondStages];
     shared_.first_ring.wait(tile_);
-    if (may_have_holes(tile.work.columns, tile.column)) {
+    if (may_have_holes(place.work.columns, place.column)) {
       await_second();
-      clear_holes(tile.work.columns, tile.column, first, second);
+      clear_holes(place.work.columns, place.column, first, second);
     }
     auto&& statistics = statistics_of(stage);
+    const ScoreTile tile = noting_large_scores(place, statistics);
 
     Fragment<kColumns> probs, grads;
-    Fragment<kSlabColumns> dq;
+    Dq dq;
     turns_.wait();
-    // In a work's first step this product is of stale data, and is dropped.
-    if constexpr (Config::kSumsDq) start_dq(dq);
-    multiply_by_transpose<Element>(probs, held_first(), first);
-    if constexpr (Config::kSumsDq) hand_over_dq<1>(dq);
+    if constexpr (kDqFirst) start_dq(dq);
+    start_product(probs, held_first(), first, Folding::kBase);
+    if constexpr (kDqFirst) hand_over_dq<1>(dq);
     if constexpr (Config::kFirstGradient && !kStaggers) {
       await_second();
-      multiply_by_transpose<Element>(grads, held_second(), second);
+      start_product(grads, held_second(), second, Folding::kDelta);
     }
     turns_.pass();
     KeepBits<Config, kColumns> kept;
@@ -124,7 +118,7 @@ class BackwardConsumer : public Consumer<Config> {
       if constexpr (kStaggers) {
         packed_probs = to_operand<Element>(probs);
         multiply<Element>(second_gradient_, packed_probs, second);
-        multiply_by_transpose<Element>(grads, held_second(), second);
+        start_product(grads, held_second(), second, Folding::kDelta);
         await_products<0>(grads, second_gradient_, packed_probs);
         probs = to_fragment<Element>(packed_probs);
       } else if constexpr (Config::kFirstGradient) {
@@ -137,7 +131,6 @@ class BackwardConsumer : public Consumer<Config> {
     if constexpr (Config::kFirstGradient) packed_grads = to_operand<Element>(grads);
     if constexpr (Config::kSumsDq) {
       shared_.grads[tile_ % 2][group()].store_operand(packed_grads, Base::strip_in_group());
-      owes_dq_ = true;
     }
 
     if constexpr (kStaggers) {
@@ -145,11 +138,15 @@ class BackwardConsumer : public Consumer<Config> {
     } else {
       packed_probs = to_operand<Element>(probs);
       turns_.wait();
+      if constexpr (kDqLast) start_dq(dq);
       if constexpr (Config::kSecondGradient)
         multiply<Element>(second_gradient_, packed_probs, second);
       if constexpr (Config::kFirstGradient) multiply<Element>(first_gradient_, packed_grads, first);
       if constexpr (Config::kSumsDq) fence_async_proxy();
+      if constexpr (kDqLast) await_products<2>(dq);
       turns_.pass();
+      if constexpr (kDqLast) hand_over_dq<2>(dq);
+      owes_dq_ = true;
     }
 
     await_products<0>();
@@ -175,16 +172,17 @@ class BackwardConsumer : public Consumer<Config> {
   TE_DEVICE decltype(auto) statistics_of(int stage) const {
     if constexpr (!kTransposed) {
       return (row_statistics_);
-    } else if constexpr (kColumns <= 64 && !Config::may_have(kSoftcap) && !kStaggers) {
+    } else if constexpr (kColumns <= 64 && !Config::may_have(kSoftcap) &&
+                         !Config::kFoldsStatistics && !kStaggers) {
       return FetchedStatistics<Config>(shared_.statistics[stage]);
     } else {
       return (shared_.statistics[stage]);
     }
   }
 
-  // For the previous tile.
-  TE_DEVICE void start_dq(Fragment<kSlabColumns>& dq) {
-    static_assert(kColumns * Config::kHeadQk == 2 * 64 * 64 && Config::kGroups == 2);
+  // For the previous tile. In a work's first step this product is of stale data, and is dropped.
+  TE_DEVICE void start_dq(Dq& dq) {
+    static_assert(kColumns * Shared::HeldFirst::kSlabs == 2 * kGroupRows && Config::kGroups == 2);
     begin_product();
     TE_UNROLL
     for (int keys = 0; keys < Config::kGroups; ++keys) {
@@ -197,21 +195,22 @@ class BackwardConsumer : public Consumer<Config> {
 
   // Leaves dq for the producer to add to the sums. kRunning later products may go on meanwhile.
   template <int kRunning>
-  TE_DEVICE void hand_over_dq(Fragment<kSlabColumns>& dq) {
+  TE_DEVICE void hand_over_dq(Dq& dq) {
     auto& ring = shared_.dq_ring[group()];
     if (owes_dq_) ring.acquire(tile_ - 1);
     await_products<kRunning>(dq);
     if (!owes_dq_) return;
     TE_UNROLL
-    for (int i = 0; i < kSlabColumns / 8; ++i) {
+    for (int i = 0; i < Shared::kDqColumns / 8; ++i) {
       const float* value = dq.value + 4 * i;
       shared_.dq[warp_][i][lane_index()] = {value[0], value[1], value[2], value[3]};
     }
+    fence_async_proxy();
     ring.publish(tile_ - 1);
   }
 
   TE_DEVICE void finish_last_dq() {
-    Fragment<kSlabColumns> dq;
+    Dq dq;
     turns_.wait();
     start_dq(dq);
     turns_.pass();
@@ -220,6 +219,15 @@ class BackwardConsumer : public Consumer<Config> {
   }
 
   TE_DEVICE void store_results(const Work& work, uint32_t item) {
+    const bool by_tma = Config::kStoresByTma && !leaves_sums<Config>(params_);
+    if (by_tma) replace_held_with_results(work);
+    shared_.held_ring[group()].release(item);
+    if constexpr (Config::kSumsDq) shared_.held_ring[1 - group()].release(item);
+    if (!by_tma)
+      store_gradients<Config>(params_, work, row_in_tile(), first_gradient_, second_gradient_);
+  }
+
+  TE_DEVICE void replace_held_with_results(const Work& work) {
     if constexpr (Config::kStoresByTma) {
       static_assert(Config::kFirstGradient, "dv replaces V, which this pass does not hold");
       // Every product that reads the held operands must be over. For dq, both groups read K.
@@ -232,11 +240,7 @@ class BackwardConsumer : public Consumer<Config> {
       held_first().store_operand(
           finish_gradient<Config, true>(params_, work, row_in_tile(), first_gradient_),
           Base::strip_in_group());
-    }
-    shared_.held_ring[group()].release(item);
-    if constexpr (Config::kSumsDq) shared_.held_ring[1 - group()].release(item);
-    if constexpr (!Config::kStoresByTma) {
-      store_gradients<Config>(params_, work, row_in_tile(), first_gradient_, second_gradient_);
+      fence_async_proxy();
     }
   }
 

@@ -1,4 +1,4 @@
-// The backward tiles of the sm90 family.
+// The backward tiles of the sm90 family. Where a pass has several, each has its measured pace.
 #include "flash/sm90/backward.cuh"
 #include "flash/sm90/bias_gradient.cuh"
 #include "flash/sm90/config.cuh"
@@ -7,64 +7,97 @@ namespace te_attn::flash::sm90 {
 namespace {
 
 template <typename Shape>
-void add(Suits suits) {
+void add(float pace) {
   add_to_catalogue<Shape, Storage<Shape>>(Family::kSm90,
-                                          attention_kernel<Shape, BackwardConsumer<Shape>>, suits);
+                                          attention_kernel<Shape, BackwardConsumer<Shape>>,
+                                          Lengths::kAny, pace * Shape::kFeaturePace);
 }
 
 template <Pass kPass, int kColumns, typename Buffers, typename... Variants>
-void add_each(Suits suits = Suits::kAny) {
-  (add<Config<BuiltHeads, Variants, kPass, 2, kColumns, Buffers>>(suits), ...);
+void add_each(float pace = 1) {
+  (add<Config<BuiltHeads, Variants, kPass, 2, kColumns, Buffers>>(pace), ...);
+}
+
+// With a third group of rows.
+template <Pass kPass, typename Buffers, typename... Variants>
+void add_tall() {
+  (add<Config<BuiltHeads, Variants, kPass, 3, 64, Buffers>>(1), ...);
 }
 
 // The variants that read no bias, and so have room for more buffers.
 template <Pass kPass, int kColumns, typename Buffers>
-void add_unbiased() {
-  add_each<kPass, kColumns, Buffers, Plain, Masked, With<kSoftcap>, With<kAlibi>, With<kDropout>>();
+void add_unbiased(float pace = 1) {
+  add_each<kPass, kColumns, Buffers, Plain, Masked, With<kSoftcap>, With<kAlibi>, With<kDropout>>(
+      pace);
 }
 
-template <typename Features>
-void add_bias_pass() {
-  using Shape = BiasConfig<BuiltHeads, Features>;
-  add_to_catalogue<Shape, BiasStorage<Shape>>(Family::kSm90, bias_gradient_kernel<Shape>);
+template <typename... Variants>
+void add_bias_passes() {
+  const auto add_one = [](auto shape) {
+    using Shape = decltype(shape);
+    add_to_catalogue<Shape, BiasStorage<Shape>>(Family::kSm90, bias_gradient_kernel<Shape>,
+                                                Lengths::kAny, Shape::kGeneral ? 0.6f : 1);
+  };
+  (add_one(BiasConfig<BuiltHeads, Variants>{}), ...);
 }
 
-template <int kHead>
+template <int kHeadQk, int kHeadV>
 bool add_all() {
-  if constexpr (kHead <= 128) add_bias_pass<With<kBias>>();
-  if constexpr (kHead == 64) add_bias_pass<With<kBias, kDropout>>();
-  add_bias_pass<General>();
-  if constexpr (kHead == 64) {
-    add_each<Pass::kDqDkDv, 128, Stages<2, 2, 2>, Plain, Masked, With<kAlibi>, With<kDropout>>();
-    add_unbiased<Pass::kDq, 128, Stages<3, 3, 3>>();
+  if constexpr (kHeadQk <= 48) {
+    add_each<Pass::kDqDkDv, 128, Stages<2, 2, 2>, Plain>();
+    add_tall<Pass::kDq, Stages<2, 4, 4>, Plain>();
+    add_each<Pass::kDq, 128, Stages<3, 3, 3>, Plain>(0.9);
+    add_tall<Pass::kDkDv, Stages<2, 4, 4>, Plain>();
+    add_each<Pass::kDkDv, 64, Stages<3, 4, 4>, Plain>(0.88);
+  } else if constexpr (kHeadQk == 64) {
+    add_each<Pass::kDqDkDv, 128, Stages<1, 2, 2>, Plain, Masked>();
+    add_each<Pass::kDqDkDv, 128, Stages<2, 2, 2>, With<kAlibi>, With<kDropout>>();
+    add_tall<Pass::kDq, Stages<2, 4, 4>, Plain, Masked>();
+    add_unbiased<Pass::kDq, 128, Stages<3, 3, 3>>(0.92);
     add_each<Pass::kDq, 128, Stages<2, 2, 2, 2>, With<kBias>, With<kBias, kDropout>, General>();
-    add_each<Pass::kDkDv, 128, Stages<3, 3, 3>, Plain>(Suits::kLongRows);
-    add_unbiased<Pass::kDkDv, 64, Stages<3, 4, 4>>();
+    add_tall<Pass::kDkDv, Stages<2, 4, 4>, Plain>();
+    add_unbiased<Pass::kDkDv, 64, Stages<3, 4, 4>>(0.88);
     add_each<Pass::kDkDv, 64, Stages<2, 4, 4, 4>, With<kBias>, With<kBias, kDropout>, General>();
-  } else if constexpr (kHead == 128) {
+    add_bias_passes<With<kBias>, With<kBias, kDropout>, General>();
+  } else if constexpr (kHeadQk <= 96) {
+    add_each<Pass::kDqDkDv, 64, Stages<1, 2, 2>, Plain>();
+    add_tall<Pass::kDq, Stages<1, 3, 3>, Plain>();
+    add_each<Pass::kDq, 64, Stages<2, 3, 3>, Plain>(0.9);
+    add_each<Pass::kDkDv, 64, Stages<2, 2, 2>, Plain>();
+  } else if constexpr (kHeadQk == 128) {
     add_unbiased<Pass::kDqDkDv, 64, Stages<1, 2, 2>>();
     add_each<Pass::kDqDkDv, 64, Stages<1, 2, 2, 2>, With<kBias>, General>();
     add_unbiased<Pass::kDq, 64, Stages<2, 3, 3>>();
     add_each<Pass::kDq, 64, Stages<1, 3, 3, 3>, With<kBias>, General>();
-    add_unbiased<Pass::kDkDv, 64, Stages<2, 3, 3>>();
+    add_unbiased<Pass::kDkDv, 64, Crowded<Stages<2, 3, 3>>>();
     add_each<Pass::kDkDv, 64, Stages<1, 3, 3, 3>, With<kBias>, General>();
-  } else if constexpr (kHead == 192) {
+    add_bias_passes<With<kBias>, General>();
+  } else if constexpr (kHeadV == 128) {
     add_each<Pass::kDq, 64, Stages<1, 3, 3>, Plain>();
     add_each<Pass::kDkDv, 64, Stages<1, 3, 3>, Plain>();
     add_each<Pass::kDq, 64, Stages<1, 3, 2, 2>, General>();
     add_each<Pass::kDk, 64, Stages<1, 3, 2, 2>, General>();
     add_each<Pass::kDv, 64, Stages<1, 3, 3, 2>, General>();
+    add_bias_passes<General>();
+  } else if constexpr (kHeadQk == 160) {
+    add_each<Pass::kDq, 64, Stages<1, 2, 2>, Plain>();
+    add_each<Pass::kDkDv, 64, Stages<1, 2, 2>, Plain>();
+  } else if constexpr (kHeadQk == 192) {
+    // From here on, dk and dv do not fit the registers together.
+    add_each<Pass::kDq, 64, Stages<1, 3, 2>, Plain>();
+    add_each<Pass::kDk, 64, Stages<1, 3, 2>, Plain>();
+    add_each<Pass::kDv, 64, Stages<1, 3, 3>, Plain>();
   } else {
-    // dk and dv do not fit the registers together.
     add_each<Pass::kDq, 64, Stages<1, 2, 1>, Plain, With<kSoftcap>, General>();
     add_each<Pass::kDk, 64, Stages<1, 2, 1>, Plain, With<kSoftcap>, General>();
     add_each<Pass::kDv, 64, Stages<1, 2, 2>, Plain, With<kSoftcap>>();
     add_each<Pass::kDv, 64, Stages<1, 2, 2, 1>, General>();
+    add_bias_passes<General>();
   }
   return true;
 }
 
-const bool added = add_all<BuiltHeads::kHeadQk>();
+const bool added = add_all<BuiltHeads::kHeadQk, BuiltHeads::kHeadV>();
 
 }  // namespace
 }  // namespace te_attn::flash::sm90

@@ -52,10 +52,13 @@ class BiasConsumer {
 
   TE_DEVICE void add_contribution(const Work& work) {
     const int column = work.visited.begin;
-    const ScoreTile tile{params_, work, lane_rows<Config>(params_, work, row_in_tile(), work.head),
-                         column, hides_some(params_, work, column, Config::kColumns)};
+    const LaneRows rows = lane_rows<Config>(params_, work, row_in_tile(), work.head);
+    const QueryScratch& scratch = params_.queries;
     RowStatistics statistics;
-    statistics.load(params_.queries, scratch_index(params_, work, work.head, tile.rows.index[0]));
+    statistics.load(scratch.base, scratch.shift, scratch.delta,
+                    scratch_index(params_, work, work.head, rows.index[0]));
+    const ScoreTile tile{params_, work, rows, column,
+                         hides_some(params_, work, column, Config::kColumns)};
     KeepBits<Config, Config::kColumns> kept;
     kept.draw(tile);
 
@@ -72,12 +75,13 @@ class BiasConsumer {
       shared_.slab_ring.release(slabs_ - 1);
     }
     pin(probs);
-    differentiate_scores<Config>(tile, statistics, *this, kept, probs, grads, [&] {
-      pin(probs);
-      await_products<0>(grads);
-      shared_.slab_ring.release(slabs_ - 1);
-      if (column < work.columns.solid_from) clear_holes(tile, grads);
-    });
+    differentiate_scores<Config>(noting_large_scores(tile, statistics), statistics, *this, kept,
+                                 probs, grads, [&] {
+                                   pin(probs);
+                                   await_products<0>(grads);
+                                   shared_.slab_ring.release(slabs_ - 1);
+                                   if (column < work.columns.solid_from) clear_holes(tile, grads);
+                                 });
     add_real_rows(sums_, 0, tile, grads);
   }
 

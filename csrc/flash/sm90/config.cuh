@@ -13,6 +13,13 @@ template <int kHeld, int kFirst, int kSecond, int kBias = 0>
 struct Stages {
   static constexpr int kHeldStages = kHeld, kFirstStages = kFirst, kSecondStages = kSecond;
   static constexpr int kBiasStages = kBias;
+  static constexpr bool kHasRoomToFold = true;
+};
+
+// Buffers that leave no room for folded statistics, which are twice the size of plain ones.
+template <typename Buffers>
+struct Crowded : Buffers {
+  static constexpr bool kHasRoomToFold = false;
 };
 
 template <typename HeadSizes, typename Features, Pass kPass, int kGroupCount, int kColumns,
@@ -25,20 +32,32 @@ struct Config : TileConfig<HeadSizes, Features, kPass, kGroupRows * kGroupCount,
   static constexpr bool kCanStageBias = Buffers::kBiasStages > 0;
   // A result replaces the held operand, and the producer writes it out. With one buffer the next
   // load would wait for that, so the consumers write their results themselves.
-  static constexpr bool kStoresByTma = Buffers::kHeldStages > 1;
+  static constexpr bool kStoresByTma = Buffers::kHeldStages > 1 && kPass != Pass::kDecode;
+  // The tensor cores can subtract a query's statistics only if nothing must come before that.
+  static constexpr bool kFoldsStatistics =
+      rows_are_keys(kPass) && !(Features::kServed & ~kMasks) && Buffers::kHasRoomToFold;
   // A pass that makes dv has done with both streamed tiles at the same moment.
   static constexpr bool kStreamsPairs = makes_dv(kPass);
   static_assert(!kStreamsPairs || Buffers::kFirstStages == Buffers::kSecondStages);
   // Whether the forward's softmax skips the maxima. At the largest head size it is hidden anyway.
-  static constexpr bool kHopes =
-      !Features::may_have(kOddities) && (HeadSizes::kHeadV < 256 || Features::kRequired);
-  // Offered 240, ptxas loads so far ahead in the widest one-pass tile that it spills.
-  static constexpr int kConsumerRegisters = kGroups == 3                      ? 160
-                                            : sums_dq(kPass) && kColumns > 64 ? 232
-                                                                              : 240;
+  static constexpr bool kSkipsRowMax =
+      !Features::may_have(kRare) && (HeadSizes::kHeadV < 256 || Features::kRequired);
+  // Offered 240, ptxas loads so far ahead in the widest one-pass tile that it spills. A decoding
+  // kernel's producer has more addresses to work out.
+  static constexpr bool kSparesRegisters =
+      (sums_dq(kPass) && kColumns > 64) || kPass == Pass::kDecode;
+  static constexpr int kConsumerRegisters = kGroups == 4       ? 112
+                                            : kGroups == 3     ? 160
+                                            : kSparesRegisters ? 232
+                                                               : 240;
   // What is left of those that the block was started with.
   static constexpr int kProducerRegisters =
-      (kGroups == 3 ? 512 : 504) - kGroups * kConsumerRegisters;
+      512 / (kGroups + 1) / 8 * 8 * (kGroups + 1) - kGroups * kConsumerRegisters;
+
+  // What being ready for features that a problem may not have does to a kernel's speed.
+  static constexpr float kFeaturePace = Features::may_have(kRare)    ? 0.6f
+                                        : Features::may_have(kMasks) ? 0.95f
+                                                                     : 1;
 };
 
 }  // namespace te_attn::flash::sm90

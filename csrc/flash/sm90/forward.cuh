@@ -14,10 +14,12 @@ class ForwardConsumer : public Consumer<Config> {
   using Base::group, Base::params_, Base::rows_of, Base::shared_, Base::tile_;
   using Element = typename Config::Element;
   using Scores = Fragment<Config::kColumns>;
-  // The scores outlive a hopeful softmax, so its probabilities need room beside those that P V is
-  // reading. Where there is none, the softmax waits for P V and the other groups fill the gap.
+  // The scores outlive a softmax that skips the maxima, so its probabilities need room beside those
+  // that P V is reading. Where there is none, the softmax waits for P V and the other groups fill
+  // the gap.
   static constexpr bool kOverlapsValues =
-      !Config::kHopes || Config::kHeadV / 2 + Config::kColumns + 32 <= Config::kConsumerRegisters;
+      !Config::kSkipsRowMax ||
+      Config::kHeadV / 2 + Config::kColumns + 32 <= Config::kConsumerRegisters;
 
  public:
   TE_DEVICE ForwardConsumer(const Params& params, Storage<Config>& shared, int warp)
@@ -76,8 +78,8 @@ class ForwardConsumer : public Consumer<Config> {
     bool moved = !is_hidden;
     if (is_hidden) {
       probs = {};
-    } else if constexpr (Config::kHopes && !kOpensWork) {
-      moved = softmax_.update_hopefully(tile, *this, kept, scores, probs);
+    } else if constexpr (Config::kSkipsRowMax && !kOpensWork) {
+      moved = softmax_.update_with_stale_max(tile, *this, kept, scores, probs);
     } else {
       softmax_.update(tile, *this, kept, scores, probs);
     }
@@ -108,13 +110,16 @@ class ForwardConsumer : public Consumer<Config> {
   TE_DEVICE void store_previous_work(const OnlineSoftmax<Config>& softmax) {
     const Work& work = shared_.works.at(item_ - 1);
     const LaneRows rows = rows_of(work, work.head);
-    const auto result = softmax.finish(params_, work, rows, out_);
-    if constexpr (Config::kStoresByTma) {
+    if (Config::kPass == Pass::kDecode && params_.parts.out) {
+      softmax.store_part(params_, work, rows, out_);
+    } else if constexpr (Config::kStoresByTma) {
       shared_.held_first[(item_ - 1) % Config::kHeldStages][group()].store_operand(
-          result, Base::strip_in_group());
+          softmax.finish(params_, work, rows, out_), Base::strip_in_group());
+      fence_async_proxy();
       shared_.held_ring[group()].release(item_ - 1);
     } else {
-      store_rows<Element>(result, params_.outputs.out, work.rows, rows);
+      store_rows<Element>(softmax.finish(params_, work, rows, out_), params_.outputs.out, work.rows,
+                          rows, work.rows.real.end);
     }
     shared_.works.release(item_ - 1);
   }

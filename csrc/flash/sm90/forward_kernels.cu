@@ -1,53 +1,68 @@
-// The forward tiles of the sm90 family.
+// The forward tiles of the sm90 family. Each has its measured pace, for the cost model.
 #include "flash/sm90/config.cuh"
 #include "flash/sm90/forward.cuh"
 
 namespace te_attn::flash::sm90 {
 namespace {
 
-template <typename Features, int kGroups, int kColumns, typename Buffers>
-void add(Suits suits = Suits::kAny) {
-  using Shape = Config<BuiltHeads, Features, Pass::kForward, kGroups, kColumns, Buffers>;
+template <typename Shape>
+void add(float pace) {
   add_to_catalogue<Shape, Storage<Shape>>(Family::kSm90,
-                                          attention_kernel<Shape, ForwardConsumer<Shape>>, suits);
+                                          attention_kernel<Shape, ForwardConsumer<Shape>>,
+                                          Lengths::kAny, pace * Shape::kFeaturePace);
 }
 
-template <int kColumns, typename Buffers, typename... Variants>
-void add_each() {
-  (add<Variants, 2, kColumns, Buffers>(), ...);
+template <int kGroups, int kColumns, typename Buffers, typename... Variants>
+void add_each(float pace = 1) {
+  (add<Config<BuiltHeads, Variants, Pass::kForward, kGroups, kColumns, Buffers>>(pace), ...);
 }
 
-template <typename Buffers, typename... Variants>
-void add_tall() {
-  (add<Variants, 3, 128, Buffers>(Suits::kLongRows), ...);
+template <int kColumns, typename Buffers>
+void add_decoding(float pace) {
+  add<Config<BuiltHeads, Plain, Pass::kDecode, 2, kColumns, Buffers>>(pace);
+  add<Config<BuiltHeads, General, Pass::kDecode, 2, kColumns, Buffers>>(pace);
 }
 
-template <int kHead>
+// Under head size 128 the softmax sets the pace, and more groups keep it going.
+template <int kHeadQk, int kHeadV>
 bool add_all() {
-  if constexpr (kHead == 64) {
-    // The softmax sets the pace at this size, and a third group keeps it going.
-    add_tall<Stages<3, 4, 4>, Plain, Only<kSoftcap>, Only<kAlibi>, Only<kDropout>>();
-    add_tall<Stages<2, 2, 2, 2>, Only<kBias>>();
-    add_each<128, Stages<3, 4, 4>, Plain, Only<kDropout>>();
-    add_tall<Stages<3, 4, 4>, Masked>();
-    add_each<128, Stages<3, 4, 4>, Masked, With<kSoftcap>, With<kAlibi>, With<kDropout>>();
-    add_each<128, Stages<2, 3, 3, 3>, Only<kBias, kDropout>, With<kBias>, With<kBias, kDropout>,
-             General>();
-  } else if constexpr (kHead == 128) {
-    add_each<128, Stages<3, 2, 2>, Plain, Only<kAlibi>, Only<kDropout>>();
-    add_each<128, Stages<3, 2, 2>, Masked, With<kSoftcap>, With<kAlibi>, With<kDropout>>();
-    add_each<128, Stages<1, 2, 2, 2>, With<kBias>, General>();
-  } else if constexpr (kHead == 192) {
-    add_each<128, Stages<1, 2, 2>, Plain, Masked>();
-    add_each<64, Stages<1, 3, 3, 2>, General>();
+  if constexpr (kHeadQk <= 48) {
+    add_each<4, 80, Stages<2, 4, 4>, Plain>();
+    add_each<3, 128, Stages<3, 4, 4>, Plain>(kHeadQk == 32 ? 1 : 0.94);
+    add_each<2, 128, Stages<3, 4, 4>, Plain>(0.78);
+  } else if constexpr (kHeadQk == 64) {
+    add_each<4, 64, Stages<2, 6, 6>, Plain, Masked>(0.96);
+    add_each<3, 128, Stages<3, 4, 4>, Plain, Masked, Only<kSoftcap>, Only<kAlibi>,
+             Only<kDropout>>();
+    add_each<3, 128, Stages<2, 2, 2, 2>, Only<kBias>>();
+    add_each<2, 128, Stages<3, 4, 4>, Plain, Masked, With<kSoftcap>, With<kAlibi>, With<kDropout>>(
+        0.8);
+    add_each<2, 128, Stages<3, 4, 4>, Only<kDropout>>(0.88);
+    add_each<2, 128, Stages<2, 3, 3, 3>, Only<kBias, kDropout>, With<kBias>, With<kBias, kDropout>,
+             General>(0.8);
+    add_decoding<128, Stages<2, 4, 4>>(0.75);
+  } else if constexpr (kHeadQk <= 96) {
+    add_each<3, 80, Stages<2, 3, 3>, Plain>();
+    add_each<2, 128, Stages<3, 2, 2>, Plain>(0.92);
+  } else if constexpr (kHeadQk == 128) {
+    add_each<2, 128, Stages<3, 2, 2>, Plain, Only<kAlibi>, Only<kDropout>>();
+    add_each<2, 128, Stages<3, 2, 2>, Masked, With<kSoftcap>, With<kAlibi>, With<kDropout>>();
+    add_each<2, 128, Stages<1, 2, 2, 2>, With<kBias>, General>();
+    add_decoding<128, Stages<2, 2, 2>>(0.92);
+  } else if constexpr (kHeadV == 128) {
+    add_each<2, 128, Stages<1, 2, 2>, Plain, Masked>();
+    add_each<2, 64, Stages<1, 3, 3, 2>, General>();
+  } else if constexpr (kHeadQk <= 192) {
+    add_each<2, 96, Stages<1, 2, 2>, Plain>();
   } else {
-    add_each<64, Stages<1, 3, 2>, Plain, With<kSoftcap>>();
-    add_each<64, Stages<1, 2, 2, 2>, General>();
+    add_each<2, 64, Stages<1, 3, 2>, Plain, With<kSoftcap>>();
+    add_each<2, 64, Stages<1, 2, 2, 2>, General>();
+    add_decoding<64, Stages<1, 3, 2>>(0.92);
   }
   return true;
 }
 
-const bool added = add_all<BuiltHeads::kHeadQk>();
+const bool added = add_all<BuiltHeads::kHeadQk, BuiltHeads::kHeadV>();
 
 }  // namespace
 }  // namespace te_attn::flash::sm90

@@ -5,7 +5,9 @@
 #include "flash/sm90/staged_bias.cuh"
 #include "flash/sm90/storage.cuh"
 #include "flash/sm90/tma.cuh"
+#include "flash/tile/async_copy.cuh"
 #include "flash/tile/operand_pair.cuh"
+#include "flash/tile/pages.cuh"
 #include "flash/tile/walk.cuh"
 
 namespace te_attn::flash::sm90 {
@@ -14,6 +16,7 @@ template <typename Config>
 class Producer {
   using Shared = Storage<Config>;
   static constexpr bool kTransposed = Config::kTransposed;
+  static constexpr bool kDecodes = Config::kPass == Pass::kDecode;
 
  public:
   TE_DEVICE Producer(const Params& params, const TensorMaps& maps, Shared& shared)
@@ -23,14 +26,18 @@ class Producer {
     if (warp == 0) {
       shared_.works.produce(params_);
     } else if (warp == 1) {
-      run_held();
+      if constexpr (kDecodes) {
+        run_packed_queries();
+      } else {
+        run_held();
+      }
     } else if (warp == 2) {
-      for_each_tile([&](const Tile& tile) {
+      for_each_tile<true>([&](const Tile& tile) {
         load_first(tile);
         if constexpr (Config::kCanStageBias) load_bias(tile);
       });
     } else {
-      for_each_tile([&](const Tile& tile) {
+      for_each_tile<false>([&](const Tile& tile) {
         if constexpr (!Config::kStreamsPairs) load_second(tile);
         if constexpr (Config::kSumsDq) add_dq(tile);
       });
@@ -44,16 +51,25 @@ class Producer {
     uint32_t number;  // among this block's streamed tiles
   };
 
-  template <typename Visit>
+  template <bool kAnnouncesEnds, typename Visit>
   TE_DEVICE void for_each_tile(Visit visit) {
     uint32_t number = 0;
-    shared_.works.for_each([&](const Work& work, uint32_t) {
-      const int heads = kTransposed ? params_.schedule.heads_per_work : 1;
-      for (int head = work.head; head < work.head + heads; ++head) {
+    auto& works = shared_.works;
+    works.for_each([&](const Work& work, uint32_t) {
+      bool owes_end = kAnnouncesEnds && works.awaits_end(params_, work);
+      const int last_head = work.head + (kTransposed ? params_.schedule.heads_per_work - 1 : 0);
+      for (int head = work.head; head <= last_head; ++head) {
         TileWalk<Config> walk(params_, work, head);
-        if (Config::kPass == Pass::kForward) walk.at_least_one_tile();
-        for (; !walk.done(); walk.advance()) visit({work, head, walk.column(), number++});
+        if (is_forward(Config::kPass)) walk.at_least_one_tile();
+        for (; !walk.done(); walk.advance()) {
+          if (owes_end && head == last_head && walk.tiles_left() < works.kLookahead) {
+            works.announce_end();
+            owes_end = false;
+          }
+          visit({work, head, walk.column(), number++});
+        }
       }
+      if (owes_end) works.announce_end();  // a mask hid the last tiles
     });
   }
 
@@ -82,10 +98,9 @@ class Producer {
   TE_DEVICE Barrier& reclaim_held(uint32_t item, int group) {
     Barrier& landed = shared_.held_ring[group].acquire(item);
     if constexpr (Config::kStoresByTma) {
-      if (item >= Config::kHeldStages && elect_one_lane()) {
+      if (item >= Config::kHeldStages && !leaves_sums<Config>(params_) && elect_one_lane()) {
         const int stage = item % Config::kHeldStages;
         const MappedRows* rows = shared_.result_rows[stage][group];
-        fence_async_proxy();
         rows[0].start_storing(shared_.held_first[stage][group], maps_.first_result);
         if constexpr (Config::kSecondGradient) {
           rows[1].start_storing(shared_.held_second[stage][group], maps_.second_result);
@@ -145,20 +160,70 @@ class Producer {
     }
   }
 
-  TE_DEVICE int statistics_bytes() const {
-    return (2 + Config::has(kBias, params_.features)) * Config::kColumns * sizeof(float);
+  // Rows of several heads take turns, which TMA cannot do. A group that sees nothing needs none.
+  TE_DEVICE void run_packed_queries() {
+    shared_.works.for_each([&](const Work& work, uint32_t item) {
+      TE_NO_UNROLL
+      for (int group = 0; group < Config::kGroups; ++group) {
+        shared_.held_ring[group].acquire(item);
+        if (work.reach[group].any.empty()) continue;
+        gather_packed_queries<Config, 32>(shared_.held_first[item % Config::kHeldStages][group],
+                                          params_, work, group * kGroupRows);
+      }
+      await_own_copies();
+      fence_async_proxy();
+      for (auto& ring : shared_.held_ring) ring.publish(item);
+    });
   }
 
-  TE_DEVICE void load_statistics(SharedStatistics<Config>& target, const Tile& tile,
-                                 Barrier& landed) const {
-    constexpr int kBytes = sizeof(target.shifts);
+  // Calls visit(in shared memory, in scratch) for each array of a tile's statistics.
+  template <typename Visit>
+  TE_DEVICE void for_each_statistic(int stage, Visit visit) const {
+    auto& staged = shared_.statistics[stage];
     const QueryScratch& scratch = params_.queries;
-    const int64_t index = scratch_index(params_, tile.work, tile.head, tile.column);
-    copy_bytes(target.shifts, scratch.shift + index, kBytes, landed);
-    copy_bytes(target.deltas, scratch.delta + index, kBytes, landed);
-    if (Config::has(kBias, params_.features)) {
-      copy_bytes(target.bases, scratch.base + index, kBytes, landed);
+    if constexpr (Config::kFoldsStatistics) {
+      visit(staged.queries, static_cast<uint4*>(scratch.folded));
+    } else {
+      visit(staged.shifts, scratch.shift), visit(staged.deltas, scratch.delta);
+      if (staged.kHoldsBases) visit(staged.bases, scratch.base);
     }
+  }
+
+  // Zeroes those past the sequence's end, and returns the bytes that are on their way.
+  TE_DEVICE int load_statistics(const Tile& tile, int stage, Barrier& landed) const {
+    const int count = queries_in_scratch(params_, tile.work.columns, tile.column, Config::kColumns);
+    if (count < Config::kColumns) {
+      TE_NO_UNROLL
+      for (int query = count + lane_index(); query < Config::kColumns; query += 32) {
+        for_each_statistic(stage, [&](auto* staged, auto*) { staged[query] = {}; });
+      }
+      fence_async_proxy();
+      __syncwarp();
+    }
+    const int64_t index = scratch_index(params_, tile.work, tile.head, tile.column);
+    const bool copies = elect_one_lane();
+    int bytes = 0;
+    for_each_statistic(stage, [&](auto* staged, auto* scratch) {
+      if (copies) copy_bytes(staged, scratch + index, count * sizeof(*staged), landed);
+      bytes += count * sizeof(*staged);
+    });
+    return bytes;
+  }
+
+  // Each lane copies the rows that one page holds. Those that no query sees arrive as zeros, since
+  // their page may have been freed.
+  template <typename Target, typename AcquireBuffer>
+  TE_DEVICE void load_pages(Target& target, const Tensor& cache, const CUtensorMap& map,
+                            const Tile& tile, AcquireBuffer acquire) const {
+    const int offset = lane_index() * params_.page_box_rows, row = tile.column + offset;
+    const Work& work = tile.work;
+    const bool is_seen = !work.seen.within({row, row + params_.page_box_rows}).empty();
+    const MappedRows rows(cache, page_holding(params_, work, row), work.kv_head,
+                          is_seen ? row : work.columns.real.end);
+    Barrier& landed = acquire();
+    if (lane_index() == 0) landed.arrive_expecting(Target::kBytes);
+    if (offset < Config::kColumns) rows.copy_to(target, map, landed, 0, offset);
+    __syncwarp();
   }
 
   TE_DEVICE MappedRows streamed_rows(const Tensor& tensor, const Tile& tile) const {
@@ -168,25 +233,36 @@ class Producer {
   // Addresses are worked out before the wait, which leaves the least between it and the copy.
   TE_DEVICE void load_first(const Tile& tile) {
     const OperandPair streamed = operand_pair<!kTransposed>(params_);
+    const int stage = tile.number % Config::kFirstStages;
+    const auto acquire = [&]() -> Barrier& { return shared_.first_ring.acquire(tile.number); };
+    if (kDecodes && params_.inputs.page_table) {
+      return load_pages(shared_.first[stage], streamed.first, maps_.first, tile, acquire);
+    }
     const MappedRows first = streamed_rows(streamed.first, tile);
     const MappedRows second = streamed_rows(streamed.second, tile);
-    const int stage = tile.number % Config::kFirstStages;
-    Barrier& landed = shared_.first_ring.acquire(tile.number);
+    Barrier& landed = acquire();
+    int bytes = Shared::First::kBytes + Config::kStreamsPairs * Shared::Second::kBytes;
+    if constexpr (kTransposed) bytes += load_statistics(tile, stage, landed);
     if (!elect_one_lane()) return;
-    landed.arrive_expecting(Shared::First::kBytes + Config::kStreamsPairs * Shared::Second::kBytes +
-                            kTransposed * statistics_bytes());
+    landed.arrive_expecting(bytes);
     first.copy_to(shared_.first[stage], maps_.first, landed);
-    if constexpr (Config::kStreamsPairs)
+    if constexpr (Config::kStreamsPairs) {
       second.copy_to(shared_.second[stage], maps_.second, landed);
-    if constexpr (kTransposed) load_statistics(shared_.statistics[stage], tile, landed);
+    }
   }
 
   TE_DEVICE void load_second(const Tile& tile) {
-    const MappedRows rows = streamed_rows(operand_pair<!kTransposed>(params_).second, tile);
-    Barrier& landed = shared_.second_ring.acquire(tile.number);
+    const Tensor& tensor = operand_pair<!kTransposed>(params_).second;
+    auto& target = shared_.second[tile.number % Config::kSecondStages];
+    const auto acquire = [&]() -> Barrier& { return shared_.second_ring.acquire(tile.number); };
+    if (kDecodes && params_.inputs.page_table) {
+      return load_pages(target, tensor, maps_.second, tile, acquire);
+    }
+    const MappedRows rows = streamed_rows(tensor, tile);
+    Barrier& landed = acquire();
     if (!elect_one_lane()) return;
     landed.arrive_expecting(Shared::Second::kBytes);
-    rows.copy_to(shared_.second[tile.number % Config::kSecondStages], maps_.second, landed);
+    rows.copy_to(target, maps_.second, landed);
   }
 
   TE_DEVICE void load_bias(const Tile& tile) {
@@ -198,18 +274,23 @@ class Producer {
   }
 
   TE_DEVICE void add_dq(const Tile& tile) {
-    const int64_t index = scratch_index(params_, tile.work, tile.head, tile.column);
+    constexpr int kStripRows = GradientSums::kStripRows;
+    const Side& queries = tile.work.columns;
+    const GradientSums& sums = params_.dq_sums;
     TE_NO_UNROLL
     for (int group = 0; group < Config::kGroups; ++group) {
-      float* sums = dq_sums_at(params_, index + Shared::dq_query_slab(group) * kGroupRows,
-                               Shared::dq_head_slab(group) * kSlabColumns);
+      const int row = tile.column + Shared::dq_query_slab(group) * kGroupRows;
+      const int column = Shared::dq_head_slab(group) * kSlabColumns;
+      const int bytes = smaller(sums.width - column, kSlabColumns) * kStripRows * sizeof(float);
+      const int rows = bytes > 0 ? queries.real.end - row : 0;
+      float* strips = strip_of(sums, params_.problem.q, tile.work, queries, tile.head, row, column);
       shared_.dq_ring[group].wait(tile.number);
       if (elect_one_lane()) {
-        fence_async_proxy();
         TE_UNROLL
         for (int warp = 0; warp < kGroupWarps; ++warp) {
-          const auto& strip = shared_.dq[group * kGroupWarps + warp];
-          start_adding_to_global(sums + warp * 16 * Config::kHeadQk, strip, sizeof(strip));
+          if (warp * kStripRows >= rows) break;
+          start_adding_to_global(strips + warp * kStripRows * sums.width,
+                                 shared_.dq[group * kGroupWarps + warp], bytes);
         }
         await_departures();
       }

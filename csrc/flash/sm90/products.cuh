@@ -56,18 +56,24 @@ TE_DEVICE void await_products(Results&... results) {
   (pin(results), ...);
 }
 
-// result (+)= left * right^T
+// result (+)= left * right^T, as part of a product that the caller begins and ends.
 template <typename Element, typename Left, typename Right>
-TE_DEVICE void multiply_by_transpose(Fragment<Right::kRows>& result, const Left& left,
-                                     const Right& right, bool adds = false) {
+TE_DEVICE void add_times_transpose(Fragment<Right::kRows>& result, const Left& left,
+                                   const Right& right, bool adds) {
   const Descriptor<Left> left_at(left);
   const Descriptor<Right> right_at(right);
-  begin_product();
   TE_UNROLL
   for (int summed = 0; summed < Left::kColumns; summed += 16) {
     wgmma<Element, false>(result.value, left_at.at(0, summed), right_at.at(0, summed),
                           adds || summed > 0);
   }
+}
+
+template <typename Element, typename Left, typename Right>
+TE_DEVICE void multiply_by_transpose(Fragment<Right::kRows>& result, const Left& left,
+                                     const Right& right, bool adds = false) {
+  begin_product();
+  add_times_transpose<Element>(result, left, right, adds);
   end_product();
 }
 
@@ -88,9 +94,9 @@ TE_DEVICE void multiply(Fragment<Right::kColumns>& sums, Operand<Right::kRows>& 
 
 // sums (+)= left^T * right, for one slab of each, as part of a product that the caller begins and
 // ends.
-template <typename Element, typename Slab>
-TE_DEVICE void add_transpose_times(Fragment<kSlabColumns>& sums, const Slab& left,
-                                   const Slab& right, bool adds) {
+template <typename Element, int kWidth, typename Slab>
+TE_DEVICE void add_transpose_times(Fragment<kWidth>& sums, const Slab& left, const Slab& right,
+                                   bool adds) {
   const Descriptor<Slab> left_at(left), right_at(right);
   TE_UNROLL
   for (int summed = 0; summed < Slab::kRows; summed += 16) {

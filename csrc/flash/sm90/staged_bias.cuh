@@ -2,7 +2,7 @@
 #pragma once
 
 #include "flash/sm90/tma.cuh"
-#include "flash/tile/config.cuh"
+#include "flash/tile/score_changes.cuh"
 
 namespace te_attn::flash::sm90 {
 
@@ -40,6 +40,7 @@ class StagedBias {
     if (parts() == 2) shared_.bias_ring.wait(2 * tile + 1);
   }
   TE_DEVICE void release(uint32_t tile) const {
+    fence_async_proxy();  // TMA must not overtake this warp's reads
     shared_.bias_ring.release(tile * parts());
     if (parts() == 2) shared_.bias_ring.release(2 * tile + 1);
   }
@@ -47,7 +48,7 @@ class StagedBias {
   // For the warp whose 16 rows start at `row`.
   TE_DEVICE void add_to(uint32_t tile, int row, Fragment<Config::kColumns>& scores) const {
     if (parts() == 1) {
-      add_elements(shared_.bias[tile % kStages], row, scores);
+      add_shared_bias<Config>(params_, shared_.bias[tile % kStages], row, scores, row_step());
     } else if constexpr (Config::kTransposed) {
       constexpr int kKeys = Buffer::kColumns / 2;
       add_floats_down(shared_.bias[(2 * tile + row / kKeys) % kStages], row % kKeys, scores);
@@ -62,23 +63,6 @@ class StagedBias {
   TE_DEVICE int row_step() const { return params_.has_bias_by_key() ? 0 : kSlabRowBytes; }
   TE_DEVICE void add(float& score, float bias) const {
     score = fmaf(score, params_.constants.product_weight, bias);
-  }
-
-  TE_DEVICE void add_elements(const Buffer& buffer, int row,
-                              Fragment<Config::kColumns>& scores) const {
-    constexpr bool kTransposed = Config::kTransposed;
-    TE_UNROLL
-    for (int column = 0; column < Config::kColumns; column += 16) {
-      uint32_t words[4];
-      buffer.template load_operand<kTransposed>(words, kTransposed ? column : row,
-                                                kTransposed ? row : column, row_step());
-      TE_UNROLL
-      for (int i = 0; i < 4; ++i) {
-        const float2 pair = unpack_pair<typename Config::Element>(words[i]);
-        add(scores.value[column / 2 + 2 * i], pair.x);
-        add(scores.value[column / 2 + 2 * i + 1], pair.y);
-      }
-    }
   }
 
   // The query is given as a multiple of 8 and the rest.

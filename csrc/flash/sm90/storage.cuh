@@ -1,6 +1,7 @@
 // The shared memory of every pass. What a pass does not use has length 0.
 #pragma once
 
+#include "flash/sm90/column_statistics.cuh"
 #include "flash/sm90/tma.cuh"
 #include "flash/sm90/work_queue.cuh"
 #include "flash/tile/score_gradient.cuh"
@@ -14,6 +15,7 @@ struct Storage {
   static constexpr bool kTransposed = Config::kTransposed;
 
   static constexpr bool kHoldsSecond = Config::kFirstGradient;
+  static constexpr int kDqColumns = smaller(Config::kHeadQk, kSlabColumns);
 
   using HeldFirst = SharedTile<kGroupRows, Config::kHeadQk>;
   using HeldSecond = SharedTile<kGroupRows, Config::kHeadV>;
@@ -30,7 +32,8 @@ struct Storage {
   Second second[Config::kSecondStages];
   Bias bias[Config::kBiasStages];
   Grads grads[Config::kSumsDq ? 2 : 0][kGroups];
-  float4 dq[Config::kSumsDq ? Config::kConsumerWarps : 0][kSlabColumns / 8][32];
+  float4 dq[Config::kSumsDq ? Config::kConsumerWarps : 0][kDqColumns / 8][32];
+  Folding folding[Config::kFoldsStatistics];
   SharedStatistics<Config> statistics[kTransposed ? Config::kFirstStages : 0];
   MappedRows result_rows[Config::kHeldStages][kGroups][2];  // where each held buffer's result goes
 
@@ -41,14 +44,15 @@ struct Storage {
   Ring<larger(Config::kBiasStages, 1)> bias_ring;
   Ring<1> dq_ring[kGroups];
 
-  // A tile of dq is two blocks of 64 x 64, side by side or one above the other. Each group makes
-  // one.
+  // A tile of dq is two blocks of 64 queries and kDqColumns, side by side or one above the other.
+  // Each group makes one.
   TE_DEVICE static int dq_query_slab(int group) { return kColumns == kSlabColumns ? 0 : group; }
   TE_DEVICE static int dq_head_slab(int group) { return kColumns == kSlabColumns ? group : 0; }
 
   TE_DEVICE void init_barriers() {
     static_assert(sizeof(Storage) <= 227 * 1024, "more shared memory than Hopper has");
     works.init();
+    if constexpr (Config::kFoldsStatistics) folding->init();
     for (int group = 0; group < kGroups; ++group) {
       // For dq, each group reads the other's keys as well.
       held_ring[group].init(Config::kSumsDq ? Config::kConsumerWarps : kGroupWarps);

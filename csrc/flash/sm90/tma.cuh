@@ -19,16 +19,17 @@ class MappedRows {
         offset_(static_cast<uint64_t>(side.entry * tensor.stride[0] + head * tensor.stride[2]) /
                 kOffsetElements) {}
 
-  // The caller has told the barrier to expect Tile::kBytes.
+  // Copies one box for each slab, to the tile's rows from `row` on. The caller tells the barrier
+  // how many bytes to expect.
   template <typename Tile>
-  TE_DEVICE void copy_to(Tile& tile, const CUtensorMap& map, Barrier& landed,
-                         int column = 0) const {
+  TE_DEVICE void copy_to(Tile& tile, const CUtensorMap& map, Barrier& landed, int column = 0,
+                         int row = 0) const {
     TE_UNROLL
     for (int slab = 0; slab < Tile::kSlabs; ++slab) {
       asm volatile(
           "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
-          " [%0], [%1, {%2, %3, %4, %5, %6}], [%7];" ::"r"(tile.address() +
-                                                           slab * Tile::kSlabBytes),
+          " [%0], [%1, {%2, %3, %4, %5, %6}], [%7];" ::"r"(
+              tile.address() + slab * Tile::kSlabBytes + row * kSlabRowBytes),
           "l"(&map), "r"(column + slab * kSlabColumns), "r"(row_), "r"(shift_), "r"(offset_),
           "r"(kMappedRows), "r"(landed.address())
           : "memory");

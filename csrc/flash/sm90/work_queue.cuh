@@ -10,7 +10,10 @@ namespace te_attn::flash::sm90 {
 template <typename Config>
 class WorkQueue {
  public:
-  TE_DEVICE void init() { ring_.init(Config::kConsumerWarps + kGroupWarps - 1); }
+  TE_DEVICE void init() {
+    ring_.init(Config::kConsumerWarps + kGroupWarps - 1);
+    nearly_done_.init(1);
+  }
 
   TE_DEVICE const Work& at(uint32_t item) const { return works_[ring_.stage_of(item)]; }
   TE_DEVICE const Work& wait(uint32_t item) const {
@@ -28,20 +31,30 @@ class WorkQueue {
     }
   }
 
-  // Run by a whole warp.
+  // The next work is taken when this many of the current one's tiles are left to load. That hides
+  // the latency, and taking it sooner would spoil the balance among blocks.
+  static constexpr int kLookahead = 4;
+
+  // Whether the warp that loads this work's tiles must call announce_end(), once.
+  TE_DEVICE static bool awaits_end(const Params& params, const Work& work) {
+    return params.schedule.next_work &&
+           work.visited.end - work.visited.begin > kLookahead * Config::kColumns;
+  }
+  TE_DEVICE void announce_end() { nearly_done_.arrive_warp(); }
+
+  // Run by a whole warp. Even the first work comes from the counter, so a block that finds no free
+  // multiprocessor until the end holds nothing up.
   TE_DEVICE void produce(const Params& params) {
-    uint32_t index = blockIdx.x;
-    for (uint32_t item = 0;; ++item) {
+    int* counter = params.schedule.next_work;
+    for (uint32_t item = 0, ends = 0;; ++item) {
       ring_.acquire(item);
+      uint32_t index = blockIdx.x + item * gridDim.x;
+      if (counter && lane_index() == 0) index = atomicAdd(counter, 1);
       Work& work = works_[ring_.stage_of(item)];
       describe(params, index, work);
       ring_.publish(item);
       if (!work.exists()) return;
-      int* counter = params.schedule.next_work;
-      // Taking works far ahead hides latency when they are short, and spoils the balance when long.
-      const bool is_long = work.visited.end - work.visited.begin > kShortWork * Config::kColumns;
-      if (counter && is_long && item > 0) ring_.wait_until_released(item - 1);
-      if (lane_index() == 0) index = gridDim.x + (counter ? atomicAdd(counter, 1) : index);
+      if (awaits_end(params, work)) nearly_done_.wait(ends++ % 2);
     }
   }
 
@@ -61,9 +74,10 @@ class WorkQueue {
   }
 
   // A forward holds a work until the next is under way.
-  static constexpr int kSlots = Config::kPass == Pass::kForward ? 4 : 3, kShortWork = 3;
+  static constexpr int kSlots = is_forward(Config::kPass) ? 4 : 3;
 
   Ring<kSlots> ring_;
+  Barrier nearly_done_;
   Work works_[kSlots];
 };
 

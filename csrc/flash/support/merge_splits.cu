@@ -6,7 +6,7 @@
 namespace te_attn::flash {
 namespace {
 
-constexpr int kMaxWarps = 16, kBlockColumns = 128;
+constexpr int kWarps = 8, kBlockColumns = 128;
 constexpr int kPartsPerWarp = 8;  // whose loads are in flight together
 
 // Four columns of an unnormalised output.
@@ -16,10 +16,11 @@ struct Part {
 
   TE_DEVICE static Part empty() { return {{}, -kInfinity, 0}; }
 
-  TE_DEVICE void add(const Part& other) {
+  TE_DEVICE void add(const Part& other, float log2_unit) {
+    if (other.sum == 0) return;  // it saw no key, and its output may hold anything
     const float top = fmaxf(max, other.max);
-    const float mine = max == top ? 1 : __expf(max - top);
-    const float theirs = other.max == top ? 1 : __expf(other.max - top);
+    const float mine = max == top ? 1 : fast_exp2((max - top) * log2_unit);
+    const float theirs = other.max == top ? 1 : fast_exp2((other.max - top) * log2_unit);
     const auto mix = [&](float a, float b) { return fmaf(a, mine, b * theirs); };
     *this = {{mix(out.x, other.out.x), mix(out.y, other.out.y), mix(out.z, other.out.z),
               mix(out.w, other.out.w)},
@@ -29,22 +30,21 @@ struct Part {
 };
 
 // Adds up this warp's share of a row's splits.
-TE_DEVICE Part add_splits(const Params& params, int64_t origin, int column) {
+TE_DEVICE Part add_splits(const Params& params, int64_t origin, int column, int share, int shares) {
   const int splits = params.schedule.splits, width = params.problem.head_v;
   Part total = Part::empty();
-  for (int first = threadIdx.x / 32 * kPartsPerWarp; first < splits;
-       first += blockDim.x / 32 * kPartsPerWarp) {
+  for (int first = share * kPartsPerWarp; first < splits; first += shares * kPartsPerWarp) {
     Part parts[kPartsPerWarp];
     TE_UNROLL
     for (int i = 0; i < kPartsPerWarp; ++i) {
       const int64_t at = origin + first + i;
-      parts[i] = first + i < splits && column < width
+      parts[i] = first + i < splits
                      ? Part{*reinterpret_cast<float4*>(params.parts.out + at * width + column),
                             params.parts.max[at], params.parts.sum[at]}
                      : Part::empty();
     }
     TE_UNROLL
-    for (const Part& part : parts) total.add(part);
+    for (const Part& part : parts) total.add(part, params.constants.log2_unit);
   }
   return total;
 }
@@ -63,24 +63,32 @@ TE_DEVICE void finish(const Params& params, const Side& queries, int row, int he
       real && scale != 0 ? words : uint2{};
 }
 
-// A block takes some columns of one head of one sequence, and its warps share the splits.
+// A block takes some of one query's heads, and `shares` warps divide the splits of kBlockColumns of
+// a head. The block goes on to later queries if their sequence has more than `rows`.
 template <typename Element>
-__global__ void __launch_bounds__(32 * kMaxWarps)
-    merge_kernel(const __grid_constant__ Params params) {
-  __shared__ Part shares[kMaxWarps][32];
-  const unsigned slabs = ceil_div(params.problem.head_v, kBlockColumns);
-  const int column = blockIdx.x % slabs * kBlockColumns + 4 * lane_index();
-  const int head = blockIdx.x / slabs % params.problem.heads;
-  const int batch = blockIdx.x / slabs / params.problem.heads;
+__global__ void __launch_bounds__(32 * kWarps)
+    merge_kernel(const __grid_constant__ Params params, unsigned rows, unsigned shares,
+                 unsigned blocks_per_query) {
+  __shared__ Part totals[kWarps][32];
+  const unsigned warp = threadIdx.x / 32, share = warp % shares;
+  const unsigned piece = (blockIdx.x % blocks_per_query * kWarps + warp) / shares;
+  const unsigned pieces_in_head = ceil_div(params.problem.head_v, kBlockColumns);
+  const int head = piece / pieces_in_head;
+  const int column = piece % pieces_in_head * kBlockColumns + 4 * lane_index();
+  const bool exists = head < params.problem.heads && column < params.problem.head_v;
+  const unsigned query = blockIdx.x / blocks_per_query;
   wait_for_previous_kernel();
-  const Side queries = queries_of(params, batch);
+  const Side queries = queries_of(params, query / rows);
 
-  for (int row = 0; row < queries.real.end; ++row) {
-    Part total = add_splits(params, first_part(params, queries, row, head), column);
-    shares[threadIdx.x / 32][lane_index()] = total;
+  for (int row = query % rows; row < queries.real.end; row += rows) {
+    const int64_t origin = first_part(params, queries, row, head);
+    Part total = exists ? add_splits(params, origin, column, share, shares) : Part::empty();
+    totals[warp][lane_index()] = total;
     __syncthreads();
-    if (threadIdx.x < 32 && column < params.problem.head_v) {
-      for (int warp = 1; warp < blockDim.x / 32; ++warp) total.add(shares[warp][lane_index()]);
+    if (exists && share == 0) {
+      for (int other = 1; other < shares; ++other) {
+        total.add(totals[warp + other][lane_index()], params.constants.log2_unit);
+      }
       finish<Element>(params, queries, row, head, column, total);
     }
     __syncthreads();
@@ -93,10 +101,14 @@ void merge_splits(const Call& call, const Params& params) {
   const Problem& problem = params.problem;
   const auto kernel =
       problem.dtype == DType::kFloat16 ? merge_kernel<__half> : merge_kernel<__nv_bfloat16>;
-  const int warps = smaller(ceil_div(params.schedule.splits, kPartsPerWarp), kMaxWarps);
+  unsigned shares = 1;
+  while (shares < kWarps && shares * kPartsPerWarp < params.schedule.splits) shares *= 2;
+  const int warps_per_query = problem.heads * ceil_div(problem.head_v, kBlockColumns) * shares;
+  const unsigned blocks_per_query = ceil_div(warps_per_query, kWarps);
+  const unsigned rows = problem.q.packed ? ceil_div(problem.q.rows, problem.batch) : problem.q.rows;
   call.launch(reinterpret_cast<const void*>(kernel),
-              int64_t{problem.batch} * problem.heads * ceil_div(problem.head_v, kBlockColumns),
-              32 * warps, 0, params);
+              int64_t{problem.batch} * rows * blocks_per_query, 32 * kWarps, 0, params, rows,
+              shares, blocks_per_query);
 }
 
 }  // namespace te_attn::flash

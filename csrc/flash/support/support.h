@@ -5,8 +5,24 @@
 
 namespace te_attn::flash {
 
-// Finds each batch entry's first and last real row, and packs the mask into bits.
-PaddingMap map_padding(const Call& call, const bool* padding, int batch, int rows);
+// Gives a tensor the strides of a contiguous one, and returns its number of elements.
+inline int64_t make_contiguous(Tensor& tensor) {
+  int64_t elements = 1;
+  for (int axis = 3; axis >= 0; --axis) {
+    tensor.stride[axis] = tensor.size[axis] > 1 ? elements : 0;
+    elements *= tensor.size[axis];
+  }
+  return elements;
+}
+
+// Copies 16-bit matrices that differ in strides and width. Columns that the source lacks become 0.
+void copy_rows(const Call& call, const Tensor& source, const Tensor& target);
+
+// Sums float32 `parts` over their first two axes, into contiguous values of any dtype.
+void sum_parts(const Call& call, const Tensor& parts, void* totals, DType dtype);
+
+// For each padding mask, finds each batch entry's first and last real row and packs it into bits.
+void map_padding(const Call& call, Params& params);
 
 size_t packed_mask_bytes(const Tensor& mask);
 // Describes a buffer of packed_mask_bytes(mask) bytes.
@@ -22,9 +38,13 @@ struct Leftovers {
 // Fills params.schedule's list and counter, if it has them, and zeroes the leftovers.
 void prepare_schedule(const Call& call, const Params& params, const Leftovers& leftovers);
 
-// Both go over params.schedule, which has query tiles of QueryScratch::kAlignment rows.
-void fill_query_scratch(const Call& call, const Params& params);
-void finish_dq(const Call& call, const Params& params);
+// Fills the QueryScratch and zeroes the GradientSums, for a backward in one pass. It goes over
+// params.schedule, whose tiles have kPreparedQueries rows.
+constexpr int kPreparedQueries = 128;
+void prepare_one_pass(const Call& call, const Params& params);
+
+// Rounds each of the call's GradientSums into its gradient.
+void finish_sums(const Call& call, const Params& params);
 
 void merge_splits(const Call& call, const Params& params);
 

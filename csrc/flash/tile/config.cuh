@@ -20,30 +20,30 @@ struct TileConfig : HeadSizes, Features {
   static constexpr int kRows = kTileRows, kColumns = kTileColumns;
   static constexpr bool kTransposed = rows_are_keys(kPass);
   static constexpr bool kHoles = Features::may_have(kMasks);
-  static constexpr bool kGeneral = Features::may_have(kOddities);
-  static constexpr bool kStoresByTma = false;
+  static constexpr bool kGeneral = Features::may_have(kRare);
+  static constexpr bool kStoresByTma = false, kFoldsStatistics = false, kSkipsRowMax = false;
   static constexpr int kGroups = 1, kBiasStages = 0;
 
   // A backward pass holds two operands and streams two: the first of each pair has q's head size
   // and the second v's. Each gradient has the shape of the held operand that it belongs to.
   static constexpr bool kFirstGradient = kPass == Pass::kDq || makes_dk(kPass);
   static constexpr bool kSecondGradient = makes_dv(kPass);
-  static constexpr bool kSumsDq = sums_dq(kPass);
+  static constexpr bool kSumsDq = sums_dq(kPass), kAlsoMakesDq = also_makes_dq(kPass);
+  static constexpr bool kIsWhole = kPass == Pass::kWholeBackward;
 
   static_assert(kColumns % 16 == 0, "a product consumes 16 columns at a time");
   static_assert(!kHoles || 128 % kColumns == 0, "tiles must not straddle mask words");
-  static_assert(!kTransposed || QueryScratch::kAlignment % kColumns == 0,
-                "a tile of queries must stay inside its sequence's scratch");
 };
 
 template <typename Config, typename Storage, typename... Arguments>
-void add_to_catalogue(Family family, void (*function)(Arguments...), Suits suits = Suits::kAny) {
+void add_to_catalogue(Family family, void (*function)(Arguments...), Lengths lengths,
+                      float pace = 1) {
   const bool half = std::is_same_v<typename Config::Element, __half>;
   catalogue().emplace_back(
       Kernel{reinterpret_cast<const void*>(function), family, Config::kPass, Config::kRequired,
              Config::kServed, half ? DType::kFloat16 : DType::kBFloat16, Config::kHeadQk,
              Config::kHeadV, Config::kRows, Config::kColumns, Config::kThreads, sizeof(Storage),
-             Config::kBiasStages, Config::kStoresByTma, suits});
+             Config::kBiasStages, Config::kStoresByTma, Config::kFoldsStatistics, lengths, pace});
 }
 
 #ifdef TE_ATTN_ELEMENT

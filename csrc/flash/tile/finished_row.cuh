@@ -6,22 +6,31 @@
 namespace te_attn::flash {
 
 // Adds the sink to a finished row, writes the row's statistics if asked, and returns what its
-// output is to be multiplied by: 0 if it saw nothing.
+// output is to be multiplied by: 0 if it saw nothing. `max` is in ScoreConstants::unit.
 TE_DEVICE float finish_row(const Params& params, const Side& queries, int row, int head, float max,
                            float sum, float sink, bool writes) {
-  float top = max, weight = 1, total = sum;
+  // What scaling the maximum rounds away can be worth many powers of two.
+  const float scaled_max = __fmul_rn(max, params.constants.unit);
+  float top = scaled_max, top_residual = sum == 0 ? 0 : fmaf(max, params.constants.unit, -top);
+  float weight = 1, total = sum;
   if (params.inputs.sink) {
-    if (!(sink <= max)) top = sink, weight = __expf(max - sink);
-    if (top != -kInfinity) total = sum * weight + __expf(sink - top);
+    const float lead = top - sink + top_residual;
+    if (lead >= 0) {
+      total += __expf(-lead);
+    } else if (sink != -kInfinity) {
+      weight = __expf(lead), total = fmaf(sum, weight, 1);
+      top = sink, top_residual = 0;
+    }
   }
   if (writes) {
     const Outputs& outputs = params.outputs;
-    const float log_total = __logf(total), lse = top + log_total;
+    const float rest = top_residual + __logf(total), lse = top + rest;
     *queries.statistic_of(outputs.lse, row, head) = lse;
-    if (outputs.row_max) *queries.statistic_of(outputs.row_max, row, head) = max;
+    if (outputs.row_max) {
+      *queries.statistic_of(outputs.row_max, row, head) = isnan(sum) ? sum : scaled_max;
+    }
     if (outputs.lse_residual) {
-      *queries.statistic_of(outputs.lse_residual, row, head) =
-          total == 0 ? 0 : top - lse + log_total;
+      *queries.statistic_of(outputs.lse_residual, row, head) = total == 0 ? 0 : top - lse + rest;
     }
   }
   return sum == 0 ? 0 : __fdividef(weight * params.constants.keep_scale, total);

@@ -143,12 +143,15 @@ TE_DEVICE Operand<kColumns> to_result(Fragment<kColumns> fragment, const float (
 template <typename Element, int kColumns>
 TE_DEVICE void store_row(const Operand<kColumns>& result, int half, Element* row, int width) {
   uint4* chunks = reinterpret_cast<uint4*>(row) + threadIdx.x % 4;
-  width -= 4 * lane_column();
+  width = (kColumns % 32 ? smaller(width, kColumns) : width) - 4 * lane_column();
   TE_UNROLL
   for (int first = 0; first < kColumns; first += 32) {
     uint32_t words[4];
     TE_UNROLL
-    for (int i = 0; i < 4; ++i) words[i] = result.step[first / 16 + i / 2][i % 2 * 2 + half];
+    for (int i = 0; i < 4; ++i) {
+      const int step = first / 16 + i / 2;
+      words[i] = step < kColumns / 16 ? result.step[step][i % 2 * 2 + half] : 0;
+    }
     quad_transpose(words);
     if (first < width) chunks[first / 8] = {words[0], words[1], words[2], words[3]};
   }

@@ -25,7 +25,7 @@ class VisibleBits {
     TE_UNROLL
     for (int half = 0; half < 2; ++half) {
       Range seen = work.band.seen_by(tile.rows.index[half]);
-      if (Config::kSumsDq && !work.rows.is_real<Config::kHoles>(tile.rows.index[half])) {
+      if (Config::kAlsoMakesDq && !work.rows.is_real<Config::kHoles>(tile.rows.index[half])) {
         seen = {0, 0};
       }
       TE_UNROLL
@@ -67,6 +67,11 @@ class VisibleBits {
   uint32_t words_[2][kWords];
 };
 
+struct HideNothing {
+  template <int kColumns>
+  TE_DEVICE void operator()(Fragment<kColumns>&) const {}
+};
+
 // Calls body(hide), where hide(scores) applies the tile's mask if it needs one. With kTwice the
 // body is compiled for either case, so that no branch stands between its steps.
 template <typename Config, int kColumns, bool kTwice, typename Body>
@@ -80,7 +85,7 @@ TE_DEVICE void with_mask(const ScoreTile& tile, Body body) {
     visible.find(tile);
     body([&](Fragment<kColumns>& scores) { visible.hide_others(scores); });
   } else {
-    body([](Fragment<kColumns>&) {});
+    body(HideNothing{});
   }
 }
 

@@ -28,7 +28,7 @@ TE_HOST_DEVICE OperandPair operand_pair(const Params& params) {
 // What a pass writes for the rows that it holds. Only a pass that makes dv has a second.
 TE_HOST_DEVICE OperandPair result_pair(const Params& params, Pass pass) {
   const Gradients& gradients = params.gradients;
-  if (pass == Pass::kForward) return {params.outputs.out, gradients.dv};
+  if (is_forward(pass)) return {params.outputs.out, gradients.dv};
   return {rows_are_keys(pass) ? gradients.dk : gradients.dq, gradients.dv};
 }
 

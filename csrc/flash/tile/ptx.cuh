@@ -62,6 +62,16 @@ TE_DEVICE void load_matrices(uint32_t (&words)[4], uint32_t address) {
   }
 }
 
+TE_DEVICE void add_to_global(float* target, const float* four_values) {
+#if __CUDA_ARCH__ >= 900
+  atomicAdd(reinterpret_cast<float4*>(target),
+            {four_values[0], four_values[1], four_values[2], four_values[3]});
+#else
+  TE_UNROLL
+  for (int i = 0; i < 4; ++i) atomicAdd(target + i, four_values[i]);
+#endif
+}
+
 // A kernel may be started while the one before it is finishing. Each calls this before it touches
 // global memory.
 TE_DEVICE void wait_for_previous_kernel() {

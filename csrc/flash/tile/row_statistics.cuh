@@ -1,61 +1,37 @@
-// What the backward needs to know of each query, from the forward's results.
+// Works out the backward's statistics from the forward's results.
 #pragma once
 
 #include "flash/tile/score_tile.cuh"
+#include "flash/tile/statistics.cuh"
 
 namespace te_attn::flash {
 
 TE_DEVICE int64_t scratch_index(const Params& params, const Work& work, int head, int query) {
-  return head * params.queries.rows + work.scratch_row + query;
+  return head * params.queries.rows.count + work.scratch_row + query;
 }
 
-// The QueryScratch of a tile's queries, in shared memory.
-template <typename Config>
-struct alignas(16) SharedStatistics {
-  static constexpr int kQueries = Config::kTransposed ? Config::kColumns : Config::kRows;
+// How many of a tile's queries, from `first` on, the scratch holds.
+TE_DEVICE int queries_in_scratch(const Params& params, const Side& queries, int first, int count) {
+  return clamped(params.queries.rows.aligned(queries.real.end) - first, 0, count);
+}
 
-  float shifts[kQueries], deltas[kQueries];
-  float bases[Config::may_have(kBias) ? kQueries : 4];
-
-  // These serve when columns are queries.
-  TE_DEVICE float shift(int, int offset) const { return read(shifts, offset); }
-  TE_DEVICE float delta(int, int offset) const { return read(deltas, offset); }
-  TE_DEVICE float base(int, int offset) const { return read(bases, offset); }
-  TE_DEVICE void fetch_deltas() const {}
-
-  TE_DEVICE static float read(const float* values, int offset) {
-    const float2 pair = *reinterpret_cast<const float2*>(values + lane_column() + offset / 2 * 2);
-    return offset % 2 ? pair.y : pair.x;
-  }
-};
-
-// The QueryScratch of a lane's two rows, when rows are queries.
+// The plain statistics of a lane's two rows, when rows are queries.
 class RowStatistics {
  public:
-  template <typename Config>
-  TE_DEVICE void load(const SharedStatistics<Config>& shared, int row_in_tile) {
+  // From `row` of the three arrays.
+  TE_DEVICE void load(const float* bases, const float* shifts, const float* deltas, int64_t row) {
     TE_UNROLL
     for (int half = 0; half < 2; ++half) {
-      shifts_[half] = shared.shifts[row_in_tile + 8 * half];
-      deltas_[half] = shared.deltas[row_in_tile + 8 * half];
-      bases_[half] = shared.bases[row_in_tile + 8 * half];
+      bases_[half] = bases[row + 8 * half];
+      shifts_[half] = shifts[row + 8 * half];
+      deltas_[half] = deltas[row + 8 * half];
     }
   }
 
-  TE_DEVICE void load(const QueryScratch& scratch, int64_t index) {
-    TE_UNROLL
-    for (int half = 0; half < 2; ++half) {
-      shifts_[half] = scratch.shift[index + 8 * half];
-      deltas_[half] = scratch.delta[index + 8 * half];
-      bases_[half] = scratch.base[index + 8 * half];
-    }
-  }
-
-  // Works them out for rows `row` and `row` + 8, and writes them to the scratch, whose element
-  // `origin` is the sequence's first. Also writes each row's share of the sink's gradient.
+  // Works them out for rows `row` and `row` + 8, and writes them to the scratch. Also writes each
+  // row's share of the sink's gradient.
   template <typename Element, int kWidth>
-  TE_DEVICE void compute(const Params& params, const Side& queries, int head, int row,
-                         int64_t origin) {
+  TE_DEVICE void compute(const Params& params, const Side& queries, int batch, int head, int row) {
     // A quad's even lanes finish its first row, and its odd lanes the second.
     const bool odd = threadIdx.x % 2, writes = threadIdx.x % 4 < 2;
     const int own = row + 8 * odd;
@@ -69,33 +45,42 @@ class RowStatistics {
     multiply_rows<Element, kWidth>(params, queries, head, row, dots);
     const float dot = quad_sum_by_row(dots);
 
-    float shift = kInfinity, delta = 0, base = 0;
+    const ScoreConstants& constants = params.constants;
+    Statistics statistics = Statistics::dead();
     if (lse != -kInfinity) {
-      base = params.queries.base ? lse : 0;
-      shift = (lse - base + residual) * kLog2E;
-      delta = (dot - dlse) * params.constants.keep_rate;
+      statistics = Statistics::of(constants, lse, residual, (dot - dlse) * constants.keep_rate);
       if (writes && params.gradients.dsink) {
         *at(params.gradients.dsink) = __expf(sink_of(params, head) - lse - residual) * (dlse - dot);
       }
     }
-    if (writes) {
-      params.queries.shift[origin + own] = shift;
-      params.queries.delta[origin + own] = delta;
-      if (params.queries.base) params.queries.base[origin + own] = base;
+    const Statistics plain = statistics.plain(constants);
+    const QueryScratch& scratch = params.queries;
+    if (writes && own < scratch.rows.aligned(queries.real.end)) {
+      const int64_t index = head * scratch.rows.count + own +
+                            scratch.rows.first_of(params.problem.q, batch, queries.start);
+      if (scratch.folded) {
+        static_cast<uint4*>(scratch.folded)[index] = statistics.folded(constants);
+      } else {
+        scratch.base[index] = plain.base, scratch.shift[index] = plain.shift;
+        scratch.delta[index] = plain.delta;
+      }
     }
-    share_rows(shift, shifts_), share_rows(delta, deltas_), share_rows(base, bases_);
+    share_rows(plain.shift, shifts_), share_rows(plain.delta, deltas_);
+    share_rows(plain.base, bases_);
   }
 
   template <typename Config>
   TE_DEVICE void compute(const Params& params, const Work& work, int row_in_tile) {
-    compute<typename Config::Element, smaller(Config::kHeadV, 128)>(
-        params, work.rows, work.head, work.row + row_in_tile,
-        scratch_index(params, work, work.head, 0));
+    compute<typename Config::Element, smaller(round_up(Config::kHeadV, 32), 128)>(
+        params, work.rows, work.batch, work.head, work.row + row_in_tile);
   }
 
+  TE_DEVICE bool has_large_scores() const {
+    return __any_sync(kAllLanes, bases_[0] != 0 || bases_[1] != 0);
+  }
   TE_DEVICE float shift(int half, int) const { return shifts_[half]; }
   TE_DEVICE float delta(int half, int) const { return deltas_[half]; }
-  TE_DEVICE float base(int half, int) const { return bases_[half]; }
+  TE_DEVICE float base(const float*, int half, int) const { return bases_[half]; }
   TE_DEVICE void fetch_deltas() const {}
 
  private:

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "flash/tile/score_tile.cuh"
+#include "flash/tile/shared_tile.cuh"
 
 namespace te_attn::flash {
 
@@ -38,12 +39,34 @@ struct GlobalBias {
   }
 };
 
+// Adds a 16-bit bias in shared memory, as [queries, keys], for the warp whose rows start at `row`.
+template <typename Config, typename Tile, int kColumns>
+TE_DEVICE void add_shared_bias(const Params& params, const Tile& bias, int row,
+                               Fragment<kColumns>& scores, int row_step = kSlabRowBytes) {
+  constexpr bool kTransposed = Config::kTransposed;
+  const auto add = [&](float& score, float value) {
+    score = fmaf(score, params.constants.product_weight, value);
+  };
+  TE_UNROLL
+  for (int column = 0; column < kColumns; column += 16) {
+    uint32_t words[4];
+    bias.template load_operand<kTransposed>(words, kTransposed ? column : row,
+                                            kTransposed ? row : column, row_step);
+    TE_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      const float2 pair = unpack_pair<typename Config::Element>(words[i]);
+      add(scores.value[column / 2 + 2 * i], pair.x);
+      add(scores.value[column / 2 + 2 * i + 1], pair.y);
+    }
+  }
+}
+
 template <typename Config, int kColumns>
 TE_DEVICE void add_alibi(const ScoreTile& tile, Fragment<kColumns>& scores) {
   float penalty[2], first_distance[2];
   TE_UNROLL
   for (int half = 0; half < 2; ++half) {
-    penalty[half] = -__fdividef(tile.rows.slope[half], tile.params.constants.unit);
+    penalty[half] = -tile.rows.slope[half] * tile.params.constants.inverse_unit;
     first_distance[half] = tile.column + lane_column() - tile.rows.index[half] - tile.work.diagonal;
   }
   scores.for_each([&](float& score, int half, int offset) {

@@ -9,13 +9,24 @@
 
 namespace te_attn::flash {
 
+// Sends a tile down the path that subtracts bases, if it needs that.
+template <typename Statistics>
+TE_DEVICE ScoreTile noting_large_scores(ScoreTile tile, const Statistics& statistics) {
+  tile.has_large_scores = statistics.has_large_scores();
+  tile.needs_mask |= tile.has_large_scores;
+  return tile;
+}
+
 // Turns capped products into probabilities.
 template <typename Config, int kColumns, typename Statistics, typename BiasSource, typename Hide>
 TE_DEVICE void recompute_probs(const ScoreTile& tile, const Statistics& statistics,
                                const BiasSource& bias, Hide hide, Fragment<kColumns>& scores) {
   add_biases<Config>(tile, bias, scores);
-  if (Config::has(kBias, tile.params.features)) {
-    scores.for_each([&](float& x, int half, int offset) { x -= statistics.base(half, offset); });
+  if (!std::is_same_v<Hide, HideNothing> && tile.has_large_scores) {
+    const float* bases = tile.params.queries.base +
+                         scratch_index(tile.params, tile.work, tile.rows.head[0], tile.column);
+    scores.for_each(
+        [&](float& x, int half, int offset) { x -= statistics.base(bases, half, offset); });
   }
   hide(scores);
   scores.for_each([&](float& x, int half, int offset) {
@@ -79,35 +90,73 @@ template <typename Config, bool kFirst, int kWidth>
 TE_DEVICE Operand<kWidth> finish_gradient(const Params& params, const Work& work, int row_in_tile,
                                           const Fragment<kWidth>& gradient) {
   const auto scale_of = [&](int row) {
-    if (Config::kHoles && !work.rows.is_real<true>(work.row + row)) return 0.f;
+    constexpr bool kWritesPadding = Config::kHoles || Config::kIsWhole;
+    if (kWritesPadding && !work.rows.is_real<Config::kHoles>(work.row + row)) return 0.f;
     return kFirst ? params.constants.gradient_scale : params.constants.keep_scale;
   };
   return to_result<typename Config::Element>(gradient,
                                              {scale_of(row_in_tile), scale_of(row_in_tile + 8)});
 }
 
+// The strip of a side's sums that begins at `row`.
+TE_DEVICE float* strip_of(const GradientSums& sums, const Extent& extent, const Work& work,
+                          const Side& side, int part, int row, int column = 0) {
+  return sums.strip_at(part, sums.rows.first_of(extent, work.batch, side.start) + row, column);
+}
+
+// Leaves a warp's share of dk or dv in the sums, for a key head whose query heads several blocks
+// share.
+template <int kWidth>
+TE_DEVICE void leave_in_sums(const Params& params, const GradientSums& sums, const Work& work,
+                             int row_in_tile, const Fragment<kWidth>& gradient) {
+  const int row = work.row + row_in_tile - lane_row();
+  if (row >= work.rows.real.end) return;
+  const bool adds = sums.parts == 1;
+  float* strip =
+      strip_of(sums, params.problem.kv, work, work.rows, adds ? work.kv_head : work.part, row) +
+      4 * lane_index();
+  TE_UNROLL
+  for (int i = 0; i < kWidth / 8; ++i) {
+    const float* values = gradient.value + 4 * i;
+    if (8 * i >= sums.width) break;
+    if (adds) {
+      add_to_global(strip + 128 * i, values);
+    } else {
+      *reinterpret_cast<float4*>(strip + 128 * i) = {values[0], values[1], values[2], values[3]};
+    }
+  }
+}
+
+template <typename Config>
+TE_DEVICE bool leaves_sums(const Params& params) {
+  return Config::kTransposed && !Config::kIsWhole && params.dk_sums;
+}
+
+// Straight from registers to global memory.
 template <typename Config>
 TE_DEVICE void store_gradients(const Params& params, const Work& work, int row_in_tile,
                                const Fragment<Config::kHeadQk>& first,
                                const Fragment<Config::kHeadV>& second) {
   using Element = typename Config::Element;
+  if (leaves_sums<Config>(params)) {
+    if constexpr (Config::kFirstGradient)
+      leave_in_sums(params, params.dk_sums, work, row_in_tile, first);
+    if constexpr (Config::kSecondGradient)
+      leave_in_sums(params, params.dv_sums, work, row_in_tile, second);
+    return;
+  }
   const OperandPair targets = result_pair(params, Config::kPass);
   const int row = work.row + row_in_tile;
   const LaneRows rows{{row, row + 8}, {work.part, work.part}};
+  const int end = Config::kIsWhole ? params.problem.kv.rows : work.rows.real.end;
   if constexpr (Config::kFirstGradient) {
     store_rows<Element>(finish_gradient<Config, true>(params, work, row_in_tile, first),
-                        targets.first, work.rows, rows);
+                        targets.first, work.rows, rows, end);
   }
   if constexpr (Config::kSecondGradient) {
     store_rows<Element>(finish_gradient<Config, false>(params, work, row_in_tile, second),
-                        targets.second, work.rows, rows);
+                        targets.second, work.rows, rows, end);
   }
-}
-
-// The sums of dq are kept as fragments of 16 queries: from here on, lane l's elements 4i to 4i + 3
-// lie at 128i + 4l.
-TE_DEVICE float* dq_sums_at(const Params& params, int64_t query_index, int column) {
-  return params.queries.dq_sums + query_index * params.queries.dq_width + 16 * column;
 }
 
 }  // namespace te_attn::flash

@@ -12,16 +12,17 @@ struct ScoreTile {
   LaneRows rows;
   int column;  // the first
   bool needs_mask;
+  bool has_large_scores = false;  // in a backward; see statistics.cuh
 };
 
-// Writes a warp's rows of an output or a gradient, as far as their sequence goes.
+// Writes a warp's rows of an output or a gradient, those before `end`.
 template <typename Element, int kColumns>
 TE_DEVICE void store_rows(const Operand<kColumns>& result, const Tensor& tensor, const Side& side,
-                          const LaneRows& rows) {
+                          const LaneRows& rows, int end) {
   TE_UNROLL
   for (int half = 0; half < 2; ++half) {
     store_row(result, half, side.row_of<Element>(tensor, rows.index[half], rows.head[half]),
-              rows.index[half] < side.real.end ? tensor.size[3] : 0);
+              rows.index[half] < end ? tensor.size[3] : 0);
   }
 }
 

@@ -8,13 +8,14 @@ namespace te_attn::flash {
 
 constexpr int kSlabColumns = 64, kSlabRowBytes = 128;
 
-// Stored as slabs of 64 columns. In each row, the index of a 16-byte chunk is XORed with row % 8.
+// Stored as slabs of 64 columns, of which the last may be partly unused. In each row, the index of
+// a 16-byte chunk is XORed with row % 8.
 template <int kTileRows, int kTileColumns>
 struct alignas(1024) SharedTile {
   static constexpr int kRows = kTileRows, kColumns = kTileColumns;
-  static constexpr int kSlabs = kColumns / kSlabColumns;
+  static constexpr int kSlabs = ceil_div(kColumns, kSlabColumns);
   static constexpr int kSlabBytes = kRows * kSlabRowBytes, kBytes = kSlabs * kSlabBytes;
-  static_assert(kRows % 8 == 0 && kColumns % kSlabColumns == 0, "a tile is made of whole slabs");
+  static_assert(kRows % 8 == 0 && kColumns % 16 == 0, "a tile is made of whole blocks");
 
   unsigned char bytes[kBytes];
 

@@ -5,6 +5,7 @@
 #include "flash/tile/keep_bits.cuh"
 #include "flash/tile/masking.cuh"
 #include "flash/tile/score_changes.cuh"
+#include "flash/tile/statistics.cuh"
 
 namespace te_attn::flash {
 
@@ -27,12 +28,12 @@ class OnlineSoftmax {
     update_from_scores(tile, kept, scores, probs);
   }
 
-  // The same, in the hope that no row's maximum needs raising. Finding the maxima takes a quarter
+  // The same, on the bet that no row's maximum needs raising. Finding the maxima takes a quarter
   // of the softmax's time, and the sums tell as well whether they were needed.
   // Returns whether the maxima may have moved.
   template <typename BiasSource>
-  TE_DEVICE bool update_hopefully(const ScoreTile& tile, const BiasSource& bias, const Kept& kept,
-                                  Scores& scores, Probs& probs) {
+  TE_DEVICE bool update_with_stale_max(const ScoreTile& tile, const BiasSource& bias,
+                                       const Kept& kept, Scores& scores, Probs& probs) {
     if (is_settled_) {
       float sums[2] = {0, 0};
       with_mask<Config, kColumns, true>(tile, [&](auto hide) {
@@ -71,8 +72,7 @@ class OnlineSoftmax {
     const bool writes = row < work.rows.real.end && threadIdx.x % 4 < 2;
     const bool hole = Config::kHoles && !work.rows.is_real<true>(row);
     const float sink = Config::kPass == Pass::kDecode ? sink_of(params, head) : work.sink;
-    const float scale = finish_row(params, work.rows, row, head,
-                                   hole ? -kInfinity : mine(max_) * params.constants.unit,
+    const float scale = finish_row(params, work.rows, row, head, hole ? -kInfinity : mine(max_),
                                    hole ? 0 : sum, hole ? -kInfinity : sink, writes);
     float scales[2];
     share_rows(scale, scales);
@@ -90,7 +90,7 @@ class OnlineSoftmax {
       if (rows.index[half] >= work.rows.real.end) continue;
       const int64_t part =
           first_part(params, work.rows, rows.index[half], rows.head[half]) + work.part % splits;
-      params.parts.max[part] = max_[half] * params.constants.unit;
+      params.parts.max[part] = max_[half];
       params.parts.sum[part] = sum;
       TE_UNROLL
       for (int offset = 0; offset < kHead; offset += 8) {
@@ -103,7 +103,8 @@ class OnlineSoftmax {
 
  private:
   static constexpr float kLargestSum = 0x1p15f;  // so each probability fits float16
-  static constexpr float kLargestSettledMax = 1024;
+  // From a row's maximum down to one of its scores, in powers of two.
+  static constexpr float kWideGap = 22, kMaskedGap = 1024;
 
   template <typename BiasSource, typename Hide>
   TE_DEVICE static void finish_scores(const ScoreTile& tile, const BiasSource& bias, Hide hide,
@@ -118,14 +119,22 @@ class OnlineSoftmax {
     const ScoreConstants& constants = tile.params.constants;
     float origin[2];
     raise_max(constants, scores, origin);
-    const float extent = fmaxf(fabsf(max_[0]), fabsf(max_[1])) * constants.log2_unit;
-    is_settled_ = __all_sync(kAllLanes, extent < kLargestSettledMax && constants.max_slack > 0);
-    if (Config::has(kBias, tile.params.features)) {
-      // A biased score may be too large to scale before the maximum has left it.
-      scores.for_each([&](float& score, int half, int) { score -= origin[half]; });
-      origin[0] = origin[1] = 0;
+    const auto is_large = [&](int half) { return is_large_score(constants, max_[half]); };
+    const bool any_is_large = __any_sync(kAllLanes, is_large(0) || is_large(1));
+    const float sampled_gap = (max_[1] - scores.at(1, 0)) * constants.log2_unit;
+    if (any_is_large) {
+      // Such a row's maximum is subtracted before its scores are scaled, which is exact.
+      const float early[2] = {is_large(0) ? origin[0] : 0, is_large(1) ? origin[1] : 0};
+      scores.for_each([&](float& score, int half, int) { score -= early[half]; });
+      origin[0] -= early[0], origin[1] -= early[1];
     }
     probs = exponentiate(tile, kept, scores, origin, sum_);
+    if constexpr (Config::kSkipsRowMax) {
+      // Among scores that are spread widely, a new maximum is likely to be far above the old.
+      const bool is_wide = sampled_gap > kWideGap && sampled_gap < kMaskedGap;
+      is_settled_ =
+          !any_is_large && constants.max_slack > 0 && __popc(__ballot_sync(kAllLanes, is_wide)) < 8;
+    }
   }
 
   TE_DEVICE static Probs exponentiate(const ScoreTile& tile, const Kept& kept, Scores scores,
@@ -164,7 +173,7 @@ class OnlineSoftmax {
   float max_[2] = {-kInfinity, -kInfinity};
   float sum_[2] = {0, 0};  // this lane's share
   float correction_[2];
-  bool is_settled_ = false;  // every row of the warp has a maximum, of moderate size
+  bool is_settled_ = false;  // the warp's rows have maxima of moderate size, likely to last
 };
 
 }  // namespace te_attn::flash

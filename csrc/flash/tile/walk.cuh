@@ -23,6 +23,8 @@ class TileWalk {
 
   TE_DEVICE bool done() const { return column_ < begin_; }
   TE_DEVICE int column() const { return column_; }
+  // Counting hidden ones, but not the current one.
+  TE_DEVICE int tiles_left() const { return (column_ - begin_) / kColumns; }
 
   // These two speak of one group of the work's rows.
   TE_DEVICE bool is_hidden(int group) const {
@@ -32,7 +34,7 @@ class TileWalk {
   TE_DEVICE bool needs_mask(int group = 0) const {
     const Range& all = work_.reach[group].all;
     return (column_ < all.begin) | (column_ + kColumns > all.end) |
-           (skips() && (partial_ & visible_ & -visible_));
+           (skips() ? (partial_ & visible_ & -visible_) != 0 : has_mask());
   }
 
   TE_DEVICE void advance() {
@@ -46,14 +48,17 @@ class TileWalk {
 
   // Gives a work with nothing to see one fully masked tile, so that it needs no path of its own.
   TE_DEVICE TileWalk& at_least_one_tile() {
-    if (done()) column_ = begin_ = 0, unscanned_ = -1, visible_ = partial_ = 1;
+    if (!done()) return *this;
+    if (work_.visited.empty()) begin_ = 0;
+    column_ = begin_, unscanned_ = -1, visible_ = partial_ = 1;
     return *this;
   }
 
  private:
   static constexpr int kColumns = Config::kColumns;
 
-  TE_DEVICE bool skips() const { return Config::kHoles && params_.mask; }
+  TE_DEVICE bool has_mask() const { return Config::kHoles && params_.mask; }
+  TE_DEVICE bool skips() const { return has_mask() && !Config::kIsWhole; }
 
   TE_DEVICE void seek() {
     for (; !visible_ && unscanned_ >= begin_; unscanned_ -= 32 * kColumns) {

@@ -81,19 +81,20 @@ struct alignas(16) Reach {
 };
 
 struct Work {
-  static constexpr int kMaxGroups = 3;
+  static constexpr int kMaxGroups = 4;
 
   int batch;  // -1 past the last work
   int head;   // the first query head
   int kv_head;
-  int part;         // which of the schedule's `heads` this is
-  int row;          // the first
-  int diagonal;     // column row + diagonal is at distance 0
-  int scratch_row;  // of the sequence's first query
+  int part;      // which of the schedule's `heads` this is
+  int row;       // the first
+  int diagonal;  // column row + diagonal is at distance 0
   float sink;
+  int64_t scratch_row;  // of the sequence's first query
   Side rows, columns;
   Band band;
-  Range visited;  // columns that some row sees, from the start of a tile
+  Range seen;     // the columns that some row sees
+  Range visited;  // those that this work covers, from the start of a tile
   uint64_t seed;
   Reach reach[kMaxGroups];  // of each group of rows that is computed apart
 
@@ -135,7 +136,8 @@ TE_DEVICE Reach reach_of(const Params& params, const Work& work, int first, int 
   if (real.empty() || reach.any.empty()) return {};
   reach.all.begin = larger(reach.all.begin, work.columns.solid_from);
   // Elsewhere a row that is not real spoils only itself, but dq sums over the rows.
-  if (Config::kSumsDq && (rows.begin < work.rows.solid_from || rows.end > work.rows.real.end)) {
+  if (Config::kAlsoMakesDq &&
+      (rows.begin < work.rows.solid_from || rows.end > work.rows.real.end)) {
     reach.all = {0, 0};
   }
   return reach;
@@ -147,11 +149,13 @@ TE_DEVICE void describe_columns(const Params& params, Work& work) {
   const Problem& problem = params.problem;
   const Sequence sequence{kTransposed ? work.columns : work.rows,
                           kTransposed ? work.rows : work.columns};
-  work.scratch_row = QueryScratch::first_row(problem, work.batch, sequence.q);
+  work.scratch_row = params.queries.rows.first_of(problem.q, work.batch, sequence.q.start);
   work.band = kTransposed ? sequence.queries_of_keys(problem) : sequence.keys_of_queries(problem);
   work.diagonal = (kTransposed ? -1 : 1) * sequence.diagonal(problem);
 
-  Range visited = reach_of<Config>(params, work, 0, Config::kRows).any;
+  work.seen = reach_of<Config>(params, work, 0, Config::kRows).any;
+  // A whole backward must write dq even for queries that see nothing.
+  Range visited = Config::kIsWhole ? Range{0, problem.q.rows} : work.seen;
   visited.begin -= static_cast<unsigned>(visited.begin) % Config::kColumns;
   if constexpr (Config::kPass == Pass::kDecode) {
     const int splits = params.schedule.splits;
@@ -163,7 +167,9 @@ TE_DEVICE void describe_columns(const Params& params, Work& work) {
 template <typename Config>
 TE_DEVICE void describe_group(const Params& params, Work& work, int group) {
   constexpr int kCount = Config::kRows / Config::kGroups;
-  work.reach[group] = reach_of<Config>(params, work, group * kCount, kCount);
+  const bool is_empty_split = Config::kPass == Pass::kDecode && work.visited.empty();
+  work.reach[group] =
+      is_empty_split ? Reach{} : reach_of<Config>(params, work, group * kCount, kCount);
 }
 
 template <typename Config>
