@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from te_attn._device import Device, parts_for, runs_binary
+from te_attn._internals import raw_stream
 from te_attn._problem import Problem
 
 # Without the extension the package still imports, and every backend says why it cannot run.
@@ -17,11 +18,6 @@ try:
     _C, load_error = importlib.import_module("te_attn._C"), ""
 except ImportError as error:
     _C, load_error = None, str(error)
-
-# The allocators of torch.compile's generated code, which skip the dispatcher. They take a size,
-# strides and a dtype, and use the current device.
-_guards: Any = torch._C._dynamo.guards
-ALLOCATORS = {"cpu": _guards._empty_strided_cpu, "cuda": _guards._empty_strided_cuda}
 
 
 def part(name: str) -> Any:
@@ -37,7 +33,7 @@ def native(problem: Problem) -> Any:
 
 def current_stream(tensor: torch.Tensor) -> int:
     """The handle of the current stream on a CUDA tensor's device."""
-    return torch._C._cuda_getCurrentRawStream(tensor.get_device())
+    return raw_stream(tensor.get_device())
 
 
 @cache

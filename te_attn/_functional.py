@@ -7,16 +7,9 @@ from typing import Any
 
 from torch import Tensor
 
-from te_attn._arguments.given import Given
-from te_attn._arguments.inputs import read_inputs, unread_mask_warning
-from te_attn._arguments.options import read_options
-from te_attn._arguments.qkv import read_qkv
-from te_attn._arguments.scalars import choice
+from te_attn._arguments.call import check_call
 from te_attn._arguments.scores import PreparedMask
-from te_attn._backends.base import Inputs
-from te_attn._ops import attend_given
-from te_attn._options import Options
-from te_attn._warn import warn
+from te_attn._ops.attend import attend
 
 Mask = Tensor | Sequence[Tensor | None] | PreparedMask | None
 
@@ -68,61 +61,41 @@ def attention(
         The output with its heads merged into the last axis. With `return_lse` or
         `return_max_logit`, a tuple of the output and those asked for, in that order.
     """
-    options = read_options(
-        qkv_format,
-        attn_mask_type,
-        window_size,
-        bottom_right_diagonal,
-        core_attention_bias_type,
-        attention_dropout,
-        softmax_scale,
-        softcap,
-        return_lse,
-        return_max_logit,
-        deterministic,
-        backend,
-    )
-    if attention_mask is not None and (warning := unread_mask_warning(options.mask_type)):
-        warn(warning)
-        attention_mask = None
-    given = (  # a Given
-        query_layer,
-        key_layer,
-        value_layer,
-        qkv_layer,
-        kv_layer,
-        qkv_interleave_dim,
-        cu_seqlens_q,
-        cu_seqlens_kv,
-        cu_seqlens_q_padded,
-        cu_seqlens_kv_padded,
-        max_seqlen_q,
-        max_seqlen_kv,
-        attention_mask,
-        core_attention_bias,
-        alibi_slopes,
-        softmax_offset,
-    )
-    is_self = choice("attention_type", attention_type, ("self", "cross")) == "self"
-    out, lse, max_logit = attend_given(_read_call, options, is_self, given, None)
+    scalars = {
+        "qkv_format": qkv_format,
+        "attn_mask_type": attn_mask_type,
+        "attention_type": attention_type,
+        "window_size": window_size,
+        "bottom_right_diagonal": bottom_right_diagonal,
+        "max_seqlen_q": max_seqlen_q,
+        "max_seqlen_kv": max_seqlen_kv,
+        "core_attention_bias_type": core_attention_bias_type,
+        "attention_dropout": attention_dropout,
+        "softmax_scale": softmax_scale,
+        "softcap": softcap,
+        "qkv_interleave_dim": qkv_interleave_dim,
+        "return_lse": return_lse,
+        "return_max_logit": return_max_logit,
+        "deterministic": deterministic,
+        "backend": backend,
+    }
+    tensors = {
+        "query_layer": query_layer,
+        "key_layer": key_layer,
+        "value_layer": value_layer,
+        "qkv_layer": qkv_layer,
+        "kv_layer": kv_layer,
+        "attention_mask": attention_mask,
+        "cu_seqlens_q": cu_seqlens_q,
+        "cu_seqlens_kv": cu_seqlens_kv,
+        "cu_seqlens_q_padded": cu_seqlens_q_padded,
+        "cu_seqlens_kv_padded": cu_seqlens_kv_padded,
+        "core_attention_bias": core_attention_bias,
+        "alibi_slopes": alibi_slopes,
+        "softmax_offset": softmax_offset,
+    }
+    out, lse, max_logit = attend(check_call, scalars, tensors, qkv_format == "bshd", None)
     if not return_lse:
         return (out, max_logit) if return_max_logit else out
-    lse = lse.squeeze(0) if options.q_format == "thd" else lse
+    lse = lse.squeeze(0) if out.dim() == 2 else lse  # thd
     return (out, lse, max_logit) if return_max_logit else (out, lse)
-
-
-def _read_call(options: Options, is_self: bool, arguments: Any) -> tuple[Inputs, Options]:
-    given = Given._make(arguments)
-    q, k, v, sizes, options = read_qkv(*given.qkv, options)
-    return read_inputs(
-        (q, k, v),
-        sizes,
-        options,
-        attention_mask=given.attention_mask,
-        is_self=is_self,
-        lengths=given.lengths,
-        max_seqlens=given.max_seqlens,
-        bias=given.bias,
-        slopes=given.slopes,
-        sink=given.sink,
-    )

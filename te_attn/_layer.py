@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from te_attn._arguments.given import Given
-from te_attn._arguments.inputs import read_inputs
-from te_attn._arguments.qkv import Sizes, read_qkv
-from te_attn._backends.base import Inputs
+from te_attn._arguments.call import Checked, check_arguments
+from te_attn._arguments.qkv import Sizes
+from te_attn._arguments.scores import read_sink
 from te_attn._inference import step_lengths
 from te_attn._options import Options
 
 
 class Layer(NamedTuple):
-    """What a module's attributes say of its tensors."""
+    """What a module's attributes say of its tensors. It passes a bare tuple, which is quicker."""
 
     head_qk: int
     head_v: int
@@ -24,39 +25,33 @@ class Layer(NamedTuple):
     kv_heads: int  # on this rank
     tp_size: int
     tp_rank: int | None  # None until there is a group
-    attention_type: str
     softmax_type: str
 
 
-def read_layer_call(
-    options: Options,
-    attributes: Any,
-    arguments: Any,
+def check_layer_call(
+    scalars: Mapping[str, Any],
+    tensors: Mapping[str, Any],
     inference_params: object = None,
     shards: int = 1,
-) -> tuple[Inputs, Options]:
-    layer, given = Layer._make(attributes), Given._make(arguments)
-    q, k, v, sizes, options = read_qkv(*given.qkv, options)
-    _check_heads(layer, sizes)
-    lengths = given.lengths
+) -> Checked:
+    """As `check_call`, with a `Layer` among the scalars."""
+    keywords = {**scalars, **tensors}
+    layer, softmax_offset = Layer(*keywords.pop("layer")), keywords.pop("softmax_offset")
     if inference_params is not None:
         if shards > 1:
             raise ValueError("inference_params is set; expected no cp_group")
-        lengths = step_lengths(inference_params, lengths, sizes, options)
-    stored, options = read_inputs(
-        (q, k, v),
-        sizes,
-        options,
-        attention_mask=given.attention_mask,
-        is_self=layer.attention_type == "self",
-        lengths=lengths,
-        max_seqlens=given.max_seqlens,
-        bias=given.bias,
-        slopes=given.slopes,
-        sink=None if layer.softmax_type == "vanilla" else _sink(given.sink, q, sizes),
-        shards=shards,
-    )
-    return stored, _as_shard_of_heads(layer, options) if layer.tp_size > 1 else options
+        keywords["replace_lengths"] = partial(step_lengths, inference_params)
+    operands, options, changes, warnings, sizes = check_arguments(shards=shards, **keywords)
+    _check_heads(layer, sizes)
+    if layer.softmax_type != "vanilla":
+        # It may be on any device: Transformer Engine creates it on the GPU, so its callers may
+        # never have moved the module.
+        operands = operands._replace(sink=read_sink(softmax_offset, sizes.heads, None))
+        if softmax_offset is None:
+            changes["sink"] = partial(_zero_sink, sizes.heads, operands.q.device)
+    if layer.tp_size > 1:
+        options = _as_shard_of_heads(layer, options)
+    return Checked(operands, options, changes, warnings, sizes)
 
 
 def _check_heads(layer: Layer, sizes: Sizes) -> None:
@@ -78,11 +73,8 @@ def _check_heads(layer: Layer, sizes: Sizes) -> None:
         )
 
 
-def _sink(softmax_offset: Tensor | None, q: Tensor, sizes: Sizes) -> Tensor:
-    if softmax_offset is None:
-        return q.new_zeros(sizes.heads, dtype=torch.float32)
-    # Transformer Engine creates it on the GPU, so its callers may never have moved the module.
-    return softmax_offset.to(q.device)
+def _zero_sink(heads: int, device: torch.device, _: None) -> Tensor:
+    return torch.zeros(heads, dtype=torch.float32, device=device)
 
 
 def _as_shard_of_heads(layer: Layer, options: Options) -> Options:

@@ -10,16 +10,21 @@ import torch
 from torch import Tensor
 
 from te_attn._arguments import options as check
-from te_attn._arguments.inputs import unread_mask_warning
 from te_attn._arguments.order import softcap_may_be_left_out
 from te_attn._arguments.scalars import choice, integer
 from te_attn._functional import Mask
 from te_attn._inference import InferenceParams, attend_cached
-from te_attn._layer import read_layer_call
-from te_attn._ops import attend_given, attend_stored, draw_seed
-from te_attn._options import Options
+from te_attn._internals import never_compiled
+from te_attn._layer import check_layer_call
+from te_attn._ops.attend import attend, attend_checked, prepared_operands
+from te_attn._ops.steps import draw_seed
 from te_attn._parallel import attend_sharded, shard_count
-from te_attn._policies import DISPATCHES, attend_by_policy, refuse_beside_policies
+from te_attn._policies import (
+    DISPATCHES,
+    attend_by_policy,
+    check_policy_call,
+    refuse_beside_policies,
+)
 from te_attn._selection import Selection
 from te_attn._selection.record import Record
 from te_attn._selection.settings import backend_name
@@ -106,7 +111,7 @@ class DotProductAttention(torch.nn.Module):
         self.softmax_type = choice("softmax_type", softmax_type, SOFTMAX_TYPES)
         self.return_max_logit = return_max_logit
         self.name = name
-        self.softcap = check.softcap(softcap)
+        self.softcap = check.score_cap(softcap)
         self.backend = backend_name("backend", backend)
         self.softmax_offset: torch.nn.Parameter | None = None
         if self.softmax_type == "learnable":
@@ -227,105 +232,85 @@ class DotProductAttention(torch.nn.Module):
             attn_mask_type = "padding"  # until each policy gives its own
         elif window_size is None and self.window_size[0] != -1:
             window_size = self.window_size
-        options = check.read_options(
-            self.qkv_format if qkv_format is None else qkv_format,
-            self.attn_mask_type if attn_mask_type is None else attn_mask_type,
-            window_size,
-            self.bottom_right_diagonal if bottom_right_diagonal is None else bottom_right_diagonal,
-            core_attention_bias_type,
-            self.attention_dropout if self.training else 0.0,
-            self.softmax_scale,
-            self.softcap if softcap is None else softcap,
-            False,
-            self.return_max_logit,
-            False,
-            self.backend,
-        )
-        if attention_mask is not None and (warning := unread_mask_warning(options.mask_type)):
-            self._warn_once(warning)
-            attention_mask = None
-        given = (  # a Given
-            query_layer,
-            key_layer,
-            value_layer,
-            qkv_layer,
-            kv_layer,
-            qkv_interleave_dim,
-            cu_seqlens_q,
-            cu_seqlens_kv,
-            cu_seqlens_q_padded,
-            cu_seqlens_kv_padded,
-            max_seqlen_q,
-            max_seqlen_kv,
-            attention_mask,
-            core_attention_bias,
-            alibi_slopes,
-            self.softmax_offset,
-        )
-        layer = (  # a Layer
-            self.hidden_size_per_attention_head_k,
-            self.hidden_size_per_attention_head_v,
-            self.num_attention_heads,
-            self.num_gqa_groups_per_partition,
-            self.tp_size,
-            None if self.tp_group is None else self._tp_rank,
-            self.attention_type,
-            self.softmax_type,
-        )
-        if thd_attention_policies is not None:
-            out, max_logit = self._attend_by_policy(options, layer, given, thd_attention_policies)
-        elif inference_params is None and self.cp_group is None and not options.dropout:
-            out, _, max_logit = attend_given(read_layer_call, options, layer, given, self._record)
-        elif self.cp_group is not None or (options.dropout and self._forks_generator):
-            out, _, max_logit = self._attend_uncompiled(options, layer, given, inference_params)
+        if bottom_right_diagonal is None:
+            bottom_right_diagonal = self.bottom_right_diagonal
+        qkv_format = self.qkv_format if qkv_format is None else qkv_format
+        scalars = {
+            "qkv_format": qkv_format,
+            "attn_mask_type": self.attn_mask_type if attn_mask_type is None else attn_mask_type,
+            "attention_type": self.attention_type,
+            "window_size": window_size,
+            "bottom_right_diagonal": bottom_right_diagonal,
+            "max_seqlen_q": max_seqlen_q,
+            "max_seqlen_kv": max_seqlen_kv,
+            "core_attention_bias_type": core_attention_bias_type,
+            "attention_dropout": self.attention_dropout if self.training else 0.0,
+            "softmax_scale": self.softmax_scale,
+            "softcap": self.softcap if softcap is None else softcap,
+            "qkv_interleave_dim": qkv_interleave_dim,
+            "return_max_logit": self.return_max_logit,
+            "backend": self.backend,
+            "layer": (
+                self.hidden_size_per_attention_head_k,
+                self.hidden_size_per_attention_head_v,
+                self.num_attention_heads,
+                self.num_gqa_groups_per_partition,
+                self.tp_size,
+                None if self.tp_group is None else self._tp_rank,
+                self.softmax_type,
+            ),
+        }
+        tensors = {
+            "query_layer": query_layer,
+            "key_layer": key_layer,
+            "value_layer": value_layer,
+            "qkv_layer": qkv_layer,
+            "kv_layer": kv_layer,
+            "attention_mask": attention_mask,
+            "cu_seqlens_q": cu_seqlens_q,
+            "cu_seqlens_kv": cu_seqlens_kv,
+            "cu_seqlens_q_padded": cu_seqlens_q_padded,
+            "cu_seqlens_kv_padded": cu_seqlens_kv_padded,
+            "core_attention_bias": core_attention_bias,
+            "alibi_slopes": alibi_slopes,
+            "softmax_offset": self.softmax_offset,
+        }
+        policies = thd_attention_policies
+        if self.cp_group is not None or self._forks_generator():
+            result = self._attend_uncompiled(scalars, tensors, inference_params, policies)
+        elif inference_params is not None or policies is not None:
+            result = self._attend_with_state(scalars, tensors, inference_params, policies)
         else:
-            out, _, max_logit = self._attend_with_state(options, layer, given, inference_params)
+            result = attend(check_layer_call, scalars, tensors, qkv_format == "bshd", self._record)
+        out, _, max_logit = result
         return (out, max_logit) if self.return_max_logit else out
 
-    def _attend_with_state(self, options: Options, layer: Any, given: Any, cache: Any) -> Any:
-        """For calls that involve a key-value cache, other ranks or a random state."""
+    def _attend_with_state(self, scalars: Any, tensors: Any, cache: Any, policies: Any) -> Any:
+        """For calls with a key-value cache, policies, other ranks or a tracker's random state."""
         shards = 1 if self.cp_group is None else shard_count(self.cp_group)
-        stored, options = read_layer_call(options, layer, given, cache, shards)
-        if options.dropout and self._forks_generator:
-            stored = stored._replace(seed=self._tracked_seed(stored.q.device))
+        if policies is not None:
+            check_policy_call(scalars["qkv_format"], self.cp_group if shards > 1 else None)
+        checked = check_layer_call(scalars, tensors, cache, shards)
+        operands, options = prepared_operands(checked, self._record)
+        if self._forks_generator():
+            assert self.get_rng_state_tracker is not None
+            with self.get_rng_state_tracker().fork():
+                operands = operands._replace(seed=draw_seed(operands.q))
+        if policies is not None:
+            return attend_by_policy(policies, operands, options, self._record)
         if cache is not None:
-            return attend_cached(cache, self.layer_number, stored, options, self._record)
+            return attend_cached(cache, self.layer_number, operands, options, self._record)
         if shards > 1:
-            return attend_sharded(stored, options, self.cp_group, self.cp_comm_type, self._record)
-        return attend_stored(stored, options, self._record)
+            return attend_sharded(operands, options, self.cp_group, self.cp_comm_type, self._record)
+        return attend_checked(operands, options, self._record)
 
     # A tracker or an exchange breaks the graph, and torch 2.11 and earlier fail to carry checked
     # arguments across a break.
-    _attend_uncompiled = torch._disable_dynamo(_attend_with_state)
+    _attend_uncompiled = never_compiled(_attend_with_state)
 
-    def _attend_by_policy(self, options: Options, layer: Any, given: Any, policies: Any) -> Any:
-        if options.q_format != "thd":
-            raise ValueError(
-                f"qkv_format is {options.q_format!r}; expected 'thd' with thd_attention_policies"
-            )
-        if self.cp_group is not None and shard_count(self.cp_group) > 1:
-            refuse_beside_policies(cp_group=self.cp_group)
-        stored, options = read_layer_call(options, layer, given)
-        if options.dropout:  # one seed, so that a sequence's pattern is that of a plain call
-            draw = self._tracked_seed if self._forks_generator else draw_seed
-            stored = stored._replace(seed=draw(stored.q.device))
-        return attend_by_policy(policies, stored, options, self._record)
-
-    def _tracked_seed(self, device: torch.device) -> Tensor:
-        assert self.get_rng_state_tracker is not None
-        with self.get_rng_state_tracker().fork():
-            return draw_seed(device)
-
-    @property
     def _forks_generator(self) -> bool:
-        return self.get_rng_state_tracker is not None and not self.sequence_parallel
-
-    def _warn_once(self, message: str) -> None:
-        if torch.compiler.is_compiling():
-            warn(message)
-        elif message not in self._record.warnings:
-            warn(message)
-            self._record.warnings.add(message)
+        has_tracker = self.get_rng_state_tracker is not None and not self.sequence_parallel
+        return has_tracker and self.training and bool(self.attention_dropout)
 
     def reset_parameters(self) -> None:
         """Set a learnable sink back to zero, as after `to_empty`."""

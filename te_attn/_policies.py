@@ -14,9 +14,10 @@ import torch
 from torch import Tensor
 
 from te_attn._arguments import options as check
-from te_attn._arguments.scalars import tensor
-from te_attn._backends.base import Inputs, Rows
-from te_attn._ops import attend_stored
+from te_attn._arguments.scalars import choice, tensor
+from te_attn._operands import Operands, Rows, row_operands
+from te_attn._ops.attend import attend_checked
+from te_attn._ops.steps import draw_seed
 from te_attn._options import Options
 from te_attn._selection import current_settings
 from te_attn._selection.record import Record
@@ -42,32 +43,39 @@ def refuse_beside_policies(**arguments: object) -> None:
             raise ValueError(f"{name} is set; expected None with {_NAME}")
 
 
+def check_policy_call(qkv_format: object, cp_group: object) -> None:
+    if choice("qkv_format", qkv_format, check.FORMATS) != "thd":
+        raise ValueError(f"qkv_format is {qkv_format!r}; expected 'thd' with {_NAME}")
+    refuse_beside_policies(cp_group=cp_group)
+
+
 def attend_by_policy(
-    policies: Any, stored: Inputs, options: Options, record: Record
-) -> tuple[Tensor, Tensor | None]:
-    """The output and the max logit. `options.bottom_right` serves the policies that do not say."""
-    assert stored.q_rows.cu_seqlens is not None
-    batch = stored.q_rows.cu_seqlens.shape[0] - 1
+    policies: Any, whole: Operands, options: Options, record: Record
+) -> tuple[Tensor, None, Tensor | None]:
+    """The output, no lse, and the max logit. `options.bottom_right` is the policies' default."""
+    batch = whole.q_cu_seqlens.shape[0] - 1
+    if options.dropout and whole.seed is None:  # one, so that the pattern is a plain call's
+        whole = whole._replace(seed=draw_seed(whole.q))
     ids_by_mask = _read(policies, options.bottom_right)
     _check_ids([ids for each in ids_by_mask.values() for ids in each], batch)
-    selections = [_selected(each, batch, stored.q.device) for each in ids_by_mask.values()]
+    selections = [_selected(each, batch, whole.q.device) for each in ids_by_mask.values()]
 
     # Ids on a GPU are not read back, so NaN has to show that they missed a sequence.
     is_complete = torch.stack(selections).any(0).all()
-    out = torch.where(is_complete, 0.0, torch.nan).to(stored.q.dtype)
+    out = torch.where(is_complete, 0.0, torch.nan).to(whole.q.dtype)
     max_logit = None
     for mask, selected in zip(ids_by_mask, selections, strict=True):
-        inputs = stored._replace(
-            q_rows=_only(stored.q_rows, selected), kv_rows=_only(stored.kv_rows, selected)
-        )
+        q_rows = _only(whole.q_cu_seqlens, whole.q_starts, selected)
+        kv_rows = _only(whole.kv_cu_seqlens, whole.kv_starts, selected)
+        operands = whole._replace(**row_operands(q_rows, kv_rows))
         own = options._replace(
             mask_type=mask.mask_type, window=mask.window, bottom_right=mask.bottom_right
         )
-        part, _, largest = attend_stored(inputs, own, record)
+        part, _, largest = attend_checked(operands, own, record)
         out = out + part
         if largest is not None:
             max_logit = largest if max_logit is None else max_logit.maximum(largest)
-    return out, max_logit
+    return out, None, max_logit
 
 
 def _read(policies: Any, bottom_right: bool) -> dict[_Mask, list[Tensor]]:
@@ -141,8 +149,6 @@ def _selected(all_ids: list[Tensor], batch: int, device: torch.device) -> Tensor
     return places.new_zeros(batch + 2, dtype=torch.bool).index_fill(0, places, True)[1:-1]
 
 
-def _only(rows: Rows, selected: Tensor) -> Rows:
-    assert rows.cu_seqlens is not None
-    totals = (rows.cu_seqlens.diff() * selected).cumsum(0, dtype=torch.int32)
-    starts = rows.cu_seqlens if rows.starts is None else rows.starts
-    return Rows(torch.nn.functional.pad(totals, (1, 0)), starts)
+def _only(cu_seqlens: Tensor, starts: Tensor | None, selected: Tensor) -> Rows:
+    totals = (cu_seqlens.diff() * selected).cumsum(0, dtype=torch.int32)
+    return Rows(torch.nn.functional.pad(totals, (1, 0)), cu_seqlens if starts is None else starts)

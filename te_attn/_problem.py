@@ -2,8 +2,37 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, fields
 from functools import cached_property
+
+_MOST_DECODED_ROWS = 16
+
+_FIRST_FEATURES: dict[str, Callable[[Problem], object]] = {
+    "grouped_heads": lambda p: p.kv_heads != p.heads,
+    "unequal_head_sizes": lambda p: p.head_qk != p.head_v,
+    "thd": lambda p: "thd" in (p.q_format, p.kv_format),
+    "paged_cache": lambda p: p.kv_format == "paged",
+    "padding": lambda p: p.padding != "none",
+    "window": lambda p: p.window != (-1, -1),  # causality is one
+    "bottom_right": lambda p: p.bottom_right,
+    "arbitrary_mask": lambda p: p.mask_type == "arbitrary",
+    "softcap": lambda p: p.softcap,
+    "bias": lambda p: p.has_bias_tensor,
+    "alibi": lambda p: p.bias_type == "alibi",
+    "sink": lambda p: p.has_sink,
+    "dropout": lambda p: p.dropout,
+    "offsets": lambda p: p.has_offsets,
+    "gradient": lambda p: p.needs_grad,
+    "bias_gradient": lambda p: p.needs_bias_grad,
+    "lse": lambda p: p.returns_lse,
+    "max_logit": lambda p: p.returns_max_logit,
+    "deterministic": lambda p: p.deterministic,
+}
+# What a backend that declares nothing is taken to know. Its rules cannot refuse a feature that is
+# newer than it is, so this set never grows.
+FIRST_FEATURES = frozenset(_FIRST_FEATURES)
+_FEATURES = {**_FIRST_FEATURES}  # a new feature goes here
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,6 +84,9 @@ class Problem:
     returns_max_logit: bool = False
     deterministic: bool = False
 
+    # The feature and dtype of each operand given that no field above describes.
+    other_operands: tuple[tuple[str, str], ...] = ()
+
     def __hash__(self) -> int:
         return self._hash
 
@@ -62,6 +94,20 @@ class Problem:
     def _hash(self) -> int:
         # Every call looks its problem up in several caches.
         return hash(tuple(getattr(self, field.name) for field in fields(self)))
+
+    @cached_property
+    def features(self) -> frozenset[str]:
+        """What the call uses beyond the forward of full attention over dense tensors."""
+        used = [name for name, is_used in _FEATURES.items() if is_used(self)]
+        return frozenset(used + [feature for feature, _ in self.other_operands])
+
+    @property
+    def like_key_lengths(self) -> range | None:
+        """For a step of decoding: the key lengths with the same highest bit, which share a plan."""
+        shortest = 1 << self.seq_kv.bit_length() >> 1
+        is_step = 0 < self.seq_q <= min(_MOST_DECODED_ROWS, shortest // 2) and not self.needs_grad
+        is_dense = self.kv_format in ("bshd", "sbhd")
+        return range(shortest, 2 * shortest) if is_step and is_dense else None
 
     @cached_property
     def is_empty(self) -> bool:

@@ -8,6 +8,8 @@ from collections.abc import Callable
 
 import torch
 
+from te_attn._internals import keep_gpu_busy
+
 _SLEEP_CYCLES_PER_SECOND = 2e9  # at least any GPU's clock
 _LONGEST_HEAD_START = 0.02
 
@@ -42,7 +44,7 @@ def device_time(call: Callable[[], object], device: torch.device, calls: int) ->
     start = time.perf_counter()
     call()
     head_start = min(1.5 * calls * (time.perf_counter() - start + 1e-4), _LONGEST_HEAD_START)
-    torch.cuda._sleep(int(head_start * _SLEEP_CYCLES_PER_SECOND))
+    keep_gpu_busy(int(head_start * _SLEEP_CYCLES_PER_SECOND))
     for begin, end in events:
         cache.sum()  # writing it would leave dirty lines for the call to write back
         begin.record()

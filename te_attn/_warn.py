@@ -4,15 +4,8 @@ from __future__ import annotations
 
 import inspect
 import warnings
-from typing import TypeVar
 
-T = TypeVar("T")
-
-
-def constant_when_compiled(function: T) -> T:
-    """`torch.compiler.assume_constant_result`, without the second that it spends on imports."""
-    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
-    return function
+from te_attn._internals import constant_when_compiled
 
 
 @constant_when_compiled  # the compiler then warns while it traces, and the graph stays whole

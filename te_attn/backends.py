@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
-from te_attn._backends import BACKENDS
-from te_attn._backends.base import Backend, Gradients, Inputs, Outputs, PlanError, Rows
+from functools import partial
+
+from te_attn._backends import PLANNERS
+from te_attn._backends.base import Backend
+from te_attn._backends.base import LaunchOnViews
+from te_attn._capabilities import PlanError
 from te_attn._device import Device
-from te_attn._ops.execute import backward_backend
+from te_attn._operands import Gradients, Inputs, Outputs, Rows
 from te_attn._problem import Problem
+from te_attn._rules import BACKENDS
 from te_attn._selection import revise
 from te_attn._selection.settings import SWITCHES
 
@@ -33,8 +38,8 @@ def register(backend: Backend) -> None:
         raise ValueError(f"backend.name is {name!r}; expected a lower-case identifier")
     if name in BACKENDS or name in SWITCHES or name == "auto":
         raise ValueError(f"backend.name is {name!r}, which is taken; expected a new name")
-    BACKENDS[name] = backend
-    _forget_choices()
+    BACKENDS[name], PLANNERS[name] = backend, partial(LaunchOnViews, backend)
+    revise()
 
 
 def unregister(name: str) -> None:
@@ -42,10 +47,5 @@ def unregister(name: str) -> None:
     if name not in BACKENDS or name in SWITCHES:
         added = [known for known in BACKENDS if known not in SWITCHES]
         raise ValueError(f"name is {name!r}; expected one of the registered backends, {added}")
-    del BACKENDS[name]
-    _forget_choices()
-
-
-def _forget_choices() -> None:
+    del BACKENDS[name], PLANNERS[name]
     revise()
-    backward_backend.cache_clear()

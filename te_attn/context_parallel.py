@@ -86,7 +86,7 @@ def _by_rank(tokens: int, ranks: int, starts: Tensor | None, device: torch.devic
 
 
 def _read(name: str, value: object, tokens: int, device: torch.device) -> tuple[Tensor, list[int]]:
-    cumulative = rows.cumulative(name, value, None, device)
+    cumulative = rows.cumulative(name, value, None).to(device)
     each = lengths.read_lengths(name, cumulative)
     if sum(each) != tokens:
         raise ValueError(f"{name} ends at {sum(each)}; expected the number of tokens, {tokens}")

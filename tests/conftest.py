@@ -9,6 +9,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from harness import watchdog
+from te_attn._ops import cache
 
 settings.register_profile(
     "te_attn",
@@ -36,6 +37,12 @@ def pytest_runtest_setup(item):
 def pytest_runtest_teardown(item):
     if "PYTEST_XDIST_WORKER" in os.environ:
         watchdog.end_if_gpu_is_lost("the test")
+
+
+@pytest.fixture(autouse=True)
+def _no_plan_outlives_its_test():
+    yield
+    cache.entries.clear()
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import te_attn
-from te_attn._ops import eager
+from te_attn._ops.plan import Plan
 
 B, S, H, D = 2, 6, 4, 8
 
@@ -130,8 +130,8 @@ BAD_TYPES = [
 def test_bad_argument_is_named_before_anything_runs(
     monkeypatch, error, name, value, others, detail
 ):
-    call()  # a known form must not let a bad call through
-    monkeypatch.setattr(eager, "attend", lambda *_: pytest.fail("the call went ahead"))
+    call()  # a cached plan must not let a bad call through
+    monkeypatch.setattr(Plan, "run", lambda *_: pytest.fail("the call went ahead"))
     with pytest.raises(error) as raised:
         call(**others | {name: value})
     message = str(raised.value)

@@ -156,7 +156,7 @@ def test_rows_are_measured_once_each_by_several_processes(tmp_path, monkeypatch)
 @pytest.mark.parametrize("row", SMALL_ROWS, ids=lambda row: row.name)
 def test_a_workload_knows_its_problem(row, monkeypatch):
     seen = []
-    backend = te_attn._backends.BACKENDS["unfused"]
+    backend = te_attn._backends.UnfusedBackend
     monkeypatch.setattr(backend, "forward", lambda problem, *_: seen.append(problem))
     case = Case(row, CPU)
     call = Call(case, contestants.ours("unfused", case), train=False)

@@ -14,8 +14,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 
 import te_attn
 from harness import Call, Case, check, make_data, packed, targets
-from te_attn._backends import BACKENDS
-from te_attn._ops import forms
+from harness.intercept import before_pass
 
 every_backend = targets.on(targets.BACKENDS)
 CLOSE = {"rtol": 2**-6, "atol": 2e-3}  # up to the order of atomic sums
@@ -197,8 +196,7 @@ def test_exported_backward_keeps_the_backend_that_was_forced(monkeypatch):
     exported = torch.export.export(layer(), tuple(qkv.detach().clone())).module()
     with te_attn.use_backend("unfused"):
         out = exported(*qkv)
-    monkeypatch.setattr(BACKENDS["flash"], "backward", lambda *_: pytest.fail("flash ran"))
-    forms.forget()
+    before_pass(monkeypatch, "flash", "backward", lambda _: pytest.fail("flash ran"))
     assert torch.autograd.grad(out.sum(), qkv)[0].isfinite().all()
 
 

@@ -35,7 +35,8 @@ from harness.sharded import (
 )
 from harness.verdict import report
 from te_attn import context_parallel
-from te_attn._backends.base import Outputs
+from te_attn._operands import Outputs
+from te_attn._ops import views
 from te_attn._parallel.group import Group
 from te_attn._parallel.merge import Merge
 
@@ -360,7 +361,7 @@ def test_a_lost_rank_is_an_error_on_the_others(mode, how):
 
 
 def on_rank_trace_the_ring():
-    events, pass_on, forward = [], Group.pass_on, te_attn._ops.forward
+    events, pass_on, forward = [], Group.pass_on, views.forward
 
     def sending(group, tensors):
         events.append("send")
@@ -378,7 +379,7 @@ def on_rank_trace_the_ring():
     qkv, saved = [tensor.requires_grad_() for tensor in random_qkv(8, 1, 2, 64)], []
     with (
         mock.patch.object(Group, "pass_on", sending),
-        mock.patch.object(te_attn._ops, "forward", computing),
+        mock.patch.object(views, "forward", computing),
         torch.autograd.graph.saved_tensors_hooks(saving, lambda tensor: tensor),
     ):
         te_attn.DotProductAttention(2, 64, cp_group=dist.group.WORLD)(*qkv)

@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import pytest
 
-from te_attn._backends.flash_plan import Switches, plan
 from te_attn._bench.rows import find_rows
 from te_attn._device import made_up_device
+from te_attn._rules.flash_plan import Switches, plan
 
 HOPPER = made_up_device("sm90")
 (LLAMA,) = find_rows(["llama3-8b"])

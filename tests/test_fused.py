@@ -14,11 +14,11 @@ import te_attn
 from harness import Case, failure, make_data, packed
 from harness.targets import FUSED
 from harness.verdict import report
-from te_attn._backends.base import PlanError
 from te_attn._backends.fused import FusedBackend, backend, plans
-from te_attn._backends.fused.geometry import geometry_of
+from te_attn._capabilities import PlanError
 from te_attn._device import made_up_device
 from te_attn._problem import Problem
+from te_attn._rules.fused_geometry import geometry_of
 from te_attn._selection import ranking
 
 SIZES = {"batch": 2, "heads": 8, "kv_heads": 8, "head_qk": 64, "head_v": 64}

@@ -20,7 +20,7 @@ import te_attn
 from harness import targets
 from te_attn import _extension, _requirements, _selection
 from te_attn._backends.fused.plans import build_plan
-from te_attn._ops import describe, replay
+from te_attn._ops import cache, replay
 
 every_backend = targets.on(targets.BACKENDS)
 every_gpu_backend = targets.on([target for target in targets.BACKENDS if target.is_gpu])
@@ -139,8 +139,9 @@ def test_changing_lengths_leave_the_caches_bounded(monkeypatch):
     q, kv = torch.randn(1, 1, 1, 8), torch.randn(1100, 1, 1, 8)
     for length in range(1, 1101):
         te_attn.attention(q, kv[:length], kv[:length], attention_dropout=0.1)
-    for cache in (describe._problem, _selection.choose, _extension.native):
-        assert cache.cache_info().currsize <= 1024
+    for function in (_selection.choose, _extension.native):
+        assert function.cache_info().currsize <= 1024
+    assert len(cache.entries) <= cache.MAX_ENTRIES
     assert len(replay._backends) == 100
 
 

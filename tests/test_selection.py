@@ -3,7 +3,7 @@
 import logging
 import runpy
 import warnings
-from dataclasses import replace
+from dataclasses import fields, replace
 from functools import partial
 from pathlib import Path
 
@@ -16,10 +16,10 @@ from torch.utils.checkpoint import checkpoint
 import te_attn
 from te_attn import NoBackendError, _extension, _selection, backends, use_backend
 from te_attn._arguments.options import BIAS_TYPES, FORMATS, MASK_TYPES
-from te_attn._backends import BACKENDS
 from te_attn._backends.unfused import UnfusedBackend
 from te_attn._device import made_up_device
 from te_attn._problem import Problem
+from te_attn._rules import BACKENDS
 from te_attn._selection import Settings, choose, select
 from te_attn._selection.settings import SWITCHES
 
@@ -357,3 +357,32 @@ def test_the_documented_backend_is_right(x):
         assert module.last_selection.refusals["einsum"] == ["it has no masks"]
     finally:
         backends.unregister("einsum")
+
+
+def test_feature_that_a_backend_does_not_declare_is_refused(stand_in, x):
+    module = te_attn.DotProductAttention(4, 8, softcap=5.0)
+    assert chosen(module, x) == "stand_in"
+    stand_in.features = {"window", "gradient"}
+    _selection.revise()
+    assert chosen(module, x) == "flash"
+    refusals = module.last_selection.refusals["stand_in"]
+    assert refusals == ["it does not declare the feature 'softcap'"]
+
+
+def test_backend_that_declares_nothing_is_refused_a_newer_feature(stand_in):
+    stand_in.refusals = lambda *_: []
+    problem = replace(PLAIN, other_operands=(("gate", "float32"),))
+    refusals = refusals_of(problem, made_up_device("sm90"))
+    assert all("it does not declare the feature 'gate'" in reasons for reasons in refusals.values())
+
+
+def test_every_field_of_a_problem_is_a_size_or_makes_a_feature():
+    """A field that is neither would be ignored, with no error, by a backend older than it is."""
+    details = {"dtype", "batch", "heads", "head_qk", "seq_q", "seq_kv", "tokens_q", "tokens_kv"}
+    details |= {"layout", "has_gaps", "scale", "bias_shape", "bias_dtype", "slopes_per_sequence"}
+    details |= {"head_offset", "batch_offset", "higher_order"}
+    texts = {"q_format": "thd", "kv_format": "paged", "mask_type": "arbitrary", "padding": "mask"}
+    others = {"window": (3, 0), "bias_type": "alibi", "other_operands": (("gate", "float32"),)}
+    assert not PLAIN.features
+    for name in (field.name for field in fields(Problem) if field.name not in details):
+        assert replace(PLAIN, **{name: (texts | others).get(name, 1)}).features, name

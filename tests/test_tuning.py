@@ -11,12 +11,12 @@ import pytest
 import torch
 
 import te_attn
+from harness.intercept import before_pass
 from te_attn import _extension, _selection
-from te_attn._backends import BACKENDS
-from te_attn._backends.base import PlanError
 from te_attn._bench import ranking as ranking_bench
 from te_attn._bench.ranking import ranking_rows, time_rows
 from te_attn._bench.rows import find_rows
+from te_attn._capabilities import PlanError
 from te_attn._cli import main, tune
 from te_attn._device import made_up_device
 from te_attn._ops import autotune
@@ -161,13 +161,8 @@ def attend(seq=40, device="cpu", dropout=0.0):
 @pytest.fixture
 def slow_flash(monkeypatch):
     """Turns autotuning on, slows flash down, and lists its calls."""
-    calls, forward = [], BACKENDS["flash"].forward
-
-    def slow(*arguments):
-        calls.append(time.sleep(0.05))
-        forward(*arguments)
-
-    monkeypatch.setattr(BACKENDS["flash"], "forward", slow)
+    calls = []
+    before_pass(monkeypatch, "flash", "forward", lambda _: calls.append(time.sleep(0.05)))
     monkeypatch.setattr(autotune, "_ROUNDS", 1)
     monkeypatch.setenv("TE_ATTN_AUTOTUNE", "1")
     return calls
@@ -231,7 +226,7 @@ def test_a_backend_that_cannot_plan_loses_the_tuning(monkeypatch):
     def fail(*_):
         raise PlanError("no plan")
 
-    monkeypatch.setattr(BACKENDS["flash"], "backward", fail)
+    before_pass(monkeypatch, "flash", "backward", fail)
     monkeypatch.setenv("TE_ATTN_AUTOTUNE", "1")
     assert attend()[0].backend == "unfused"
 

@@ -5,9 +5,11 @@ import torch
 
 import te_attn
 from harness import Case, check, packed, targets
-from te_attn import _ops
-from te_attn._backends.base import Inputs, Outputs, Rows
 from te_attn._backends.unfused import passes, tiling
+from te_attn._operands import Inputs, Outputs, Rows
+from te_attn._ops import views
+from te_attn._ops.steps import draw_seed
+from te_attn._options import Options
 
 pytestmark = targets.on([targets.UNFUSED_CPU, targets.UNFUSED_GPU])
 SMALL = {"head_qk": 8, "head_v": 8, "kv_heads": 2, "dtype": "fp32", "lse": True, "max_logit": True}
@@ -125,10 +127,10 @@ def ints(target, *values):
 
 def test_shards_of_keys_add_up_to_the_whole(target):
     q, k, v, dout = torch.randn(4, 2, 24, 4, 8, device=target.device)
-    options = _ops.Options(window=(9, 0), bias_type="alibi", dropout=0.3, backend="unfused")
-    whole = Inputs(q, k, v, seed=_ops.draw_seed(q.device))
-    outputs, _ = _ops.forward(whole, options)
-    expected = _ops.backward(whole, options, outputs, dout, None, "unfused")
+    options = Options(window=(9, 0), bias_type="alibi", dropout=0.3, backend="unfused")
+    whole = Inputs(q, k, v, seed=draw_seed(q))
+    outputs, _ = views.forward(whole, options)
+    expected = views.backward(whole, options, outputs, dout, "unfused")
 
     # The second sequence's last two heads and last 14 queries, against two halves of the keys.
     options = options._replace(batch_offset=1, head_offset=2, total_heads=4)
@@ -142,9 +144,9 @@ def test_shards_of_keys_add_up_to_the_whole(target):
             q_rows=Rows(offsets=ints(target, 10)),
             kv_rows=Rows(offsets=ints(target, first)),
         )
-        part, _ = _ops.forward(shard, options)
+        part, _ = views.forward(shard, options)
         out = out + part.out * (part.lse - outside.lse).exp().mT[..., None]
-        dq = dq + _ops.backward(shard, options, outside, dout[1:, 10:, 2:], None, "unfused").dq
+        dq = dq + views.backward(shard, options, outside, dout[1:, 10:, 2:], "unfused").dq
     torch.testing.assert_close((out, dq), (outside.out, expected.dq[1:, 10:, 2:]))
 
 
@@ -154,7 +156,7 @@ def test_formats_may_differ(target, q_format, kv_format):
     q = torch.randn(2, 3, 4, 8, device=target.device, requires_grad=True)
     kv = torch.randn(2, 2, 12, 2, 8, device=target.device, requires_grad=True)
     dense = Inputs(q, *kv, Rows(ints(target, 0, 3, 5)), Rows(ints(target, 0, 12, 18)))
-    options = _ops.Options(window=(-1, 0), bottom_right=True, backend="unfused")
+    options = Options(window=(-1, 0), bottom_right=True, backend="unfused")
 
     inputs = dense
     if q_format == "thd":
@@ -167,7 +169,7 @@ def test_formats_may_differ(target, q_format, kv_format):
         inputs = inputs._replace(k=k, v=v, page_table=table)
 
     def results(inputs, options):
-        out = _ops.attend(inputs, options)[0].reshape(q.shape)
+        out = views.differentiable(inputs, options)[0].reshape(q.shape)
         return out, torch.autograd.grad(out.square().sum(), (q, kv))
 
     mixed = options._replace(q_format=q_format, kv_format=kv_format)

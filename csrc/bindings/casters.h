@@ -8,16 +8,19 @@
 
 namespace te_attn::bindings {
 
+inline void set_axis(Tensor& tensor, int axis, int64_t size, int64_t stride) {
+  if (size > std::numeric_limits<int>::max()) throw py::value_error("an axis exceeds 2^31 - 1");
+  tensor.size[axis] = static_cast<int>(size);
+  tensor.stride[axis] = size == 1 ? 0 : stride;
+}
+
 inline void read(py::handle source, Tensor& tensor) {
   if (source.is_none()) return;
   const Layout layout(source);
   if (layout.rank > 4) throw py::value_error("a kernel takes tensors of at most 4 axes");
   tensor.data = layout.data;
   for (int axis = 0; axis < layout.rank; ++axis) {
-    const int64_t size = layout.sizes[axis];
-    if (size > std::numeric_limits<int>::max()) throw py::value_error("an axis exceeds 2^31 - 1");
-    tensor.size[axis] = static_cast<int>(size);
-    tensor.stride[axis] = size == 1 ? 0 : layout.strides[axis];
+    set_axis(tensor, axis, layout.sizes[axis], layout.strides[axis]);
   }
 }
 

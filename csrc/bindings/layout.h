@@ -9,6 +9,12 @@ namespace te_attn::bindings {
 
 namespace py = pybind11;
 
+// Takes over the result of a call of Python's C API, which is null after an error.
+inline py::object own(PyObject* result) {
+  if (!result) throw py::error_already_set();
+  return py::reinterpret_steal<py::object>(result);
+}
+
 // An attribute's name, interned once. Calling through it makes no bound method.
 class Name {
  public:
@@ -20,11 +26,6 @@ class Name {
   }
 
  private:
-  static py::object own(PyObject* result) {
-    if (!result) throw py::error_already_set();
-    return py::reinterpret_steal<py::object>(result);
-  }
-
   PyObject* name_;
 };
 

@@ -1,9 +1,9 @@
 // The extension's entry point, and the description of a problem that all its parts share.
 #include <string>
 
-#include "bindings/form.h"
+#include "bindings/cache_key.h"
+#include "bindings/launch.h"
 #include "bindings/parts.h"
-#include "bindings/repeater.h"
 
 namespace te_attn::bindings {
 namespace {
@@ -58,12 +58,18 @@ Problem read_problem(const py::object& source) {
 
 PYBIND11_MODULE(_C, module) {
   py::class_<Problem>(module, "Problem").def(py::init(&read_problem));
-  py::class_<Launch>(module, "Launch");
+  py::class_<Kernels>(module, "Kernels");
+  py::class_<OperandSlots>(module, "OperandSlots").def(py::init<py::dict, py::dict>());
+  py::class_<Launch>(module, "Launch")
+      .def(py::init<Kernels, Problem, py::object, OperandSlots, py::object, py::object>())
+      .def("forward", &Launch::forward)
+      .def("backward", &Launch::backward);
   py::class_<Tensors>(module, "Tensors")
       .def(py::init<Inputs, Outputs>())
       .def(py::init<Inputs, Outputs, Tensor, Tensor, Gradients>());
-  module.def("form_reader", &form_reader);
-  module.def("repeater", &repeater);
+  module.def("key_reader", [](py::tuple types, py::tuple tests, py::dict holders, bool checks) {
+    return key_reader({types, tests, holders, checks});
+  });
   for (const Part& part : parts()) {
     py::module_ submodule = module.def_submodule(part.name);
     part.bind(submodule);

@@ -1,6 +1,6 @@
 // te_attn._C.flash
+#include "bindings/launch.h"
 #include "bindings/parts.h"
-#include "bindings/repeater.h"
 #include "flash/attention.h"
 #include "flash/support/support.h"
 
@@ -9,17 +9,13 @@ namespace {
 
 namespace py = pybind11;
 
-// `allocate` takes a number of bytes and gives a tensor.
-bindings::Launch launch_for(const Target& target, py::object current_stream, py::object allocate,
-                            const Problem& problem) {
-  return {[=](const Tensors& tensors) {
-    const size_t bytes = workspace_bytes(target, problem, tensors);
-    const py::object workspace = bytes ? allocate(bytes) : py::object(py::none());
-    void* address = bindings::read_pointer(workspace);
-    const auto stream = current_stream(target.device).cast<uintptr_t>();
-    const py::gil_scoped_release unlocked;  // a launch blocks while the device's queue is full
-    run(target, problem, tensors, address, reinterpret_cast<cudaStream_t>(stream));
-  }};
+bindings::Kernels kernels_for(const Target& target) {
+  return {[=](const Problem& problem, const Tensors& tensors) {
+            return workspace_bytes(target, problem, tensors);
+          },
+          [=](const Problem& problem, const Tensors& tensors, void* workspace, uintptr_t stream) {
+            run(target, problem, tensors, workspace, reinterpret_cast<cudaStream_t>(stream));
+          }};
 }
 
 void bind(py::module_& module) {
@@ -36,9 +32,7 @@ void bind(py::module_& module) {
            py::arg("is_hopper"), py::arg("uses_sm90"), py::arg("long_rows"), py::arg("one_pass"),
            py::arg("key_parts"), py::arg("bias_parts"));
 
-  module.def("launch", launch_for);
-  module.def("run",
-             [](const bindings::Launch& launch, const Tensors& tensors) { launch.run(tensors); });
+  module.def("kernels", kernels_for);
   module.def("workspace_bytes", &workspace_bytes);
   module.def("packed_mask_bytes", &packed_mask_bytes);
   module.def(

@@ -4,11 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from te_attn._arguments.memory import remembered
 from te_attn._arguments.scalars import choice, integer, real
 from te_attn._options import Options
 from te_attn._selection.settings import backend_name
-from te_attn._warn import warn
 
 FORMATS = ("sbhd", "bshd", "thd")
 MASK_TYPES = (
@@ -72,27 +70,28 @@ def scale(value: object) -> float | None:
     return real("softmax_scale", value, -_LARGEST, _LARGEST, "a finite number")
 
 
-def softcap(value: object) -> float:
+def score_cap(value: object) -> float:
     if value is None or value is False:
         return 0.0
     return real("softcap", value, 0, _LARGEST, "a positive finite number, or None")
 
 
-@remembered
-def _read(
+def read_options(
+    *,
     qkv_format: object,
     attn_mask_type: object,
-    window_size: object,
-    bottom_right_diagonal: object,
-    bias_type: object,
-    attention_dropout: object,
-    softmax_scale: object,
-    cap: object,
-    return_lse: object,
-    return_max_logit: object,
-    deterministic: object,
-    backend: object,
-) -> tuple[Options, str]:
+    window_size: object = None,
+    bottom_right_diagonal: object = None,
+    core_attention_bias_type: object = "no_bias",
+    attention_dropout: object = 0.0,
+    softmax_scale: object = None,
+    softcap: object = None,
+    return_lse: object = False,
+    return_max_logit: object = False,
+    deterministic: object = False,
+    backend: object = None,
+) -> tuple[Options, list[str]]:
+    """The options, and any warnings."""
     tensor_format = choice("qkv_format", qkv_format, FORMATS)
     mask = mask_type(attn_mask_type)
     if tensor_format == "thd" and "padding" not in mask and mask != "arbitrary":
@@ -106,20 +105,12 @@ def _read(
         window=bounds,
         bottom_right=bottom_right,
         scale=scale(softmax_scale),
-        softcap=softcap(cap),
-        bias_type=choice("core_attention_bias_type", bias_type, BIAS_TYPES),
+        softcap=score_cap(softcap),
+        bias_type=choice("core_attention_bias_type", core_attention_bias_type, BIAS_TYPES),
         dropout=dropout(attention_dropout),
         return_lse=bool(return_lse),
         return_max_logit=bool(return_max_logit),
         deterministic=bool(deterministic),
         backend=backend_name("backend", backend),
     )
-    return options, warning
-
-
-def read_options(*arguments: object) -> Options:
-    """Takes the arguments of `_read`, in order."""
-    options, warning = _read(*arguments)
-    if warning:
-        warn(warning)
-    return options
+    return options, [warning] if warning else []

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from te_attn._arguments.memory import remembered
 from te_attn._arguments.scalars import integer, tensor
 from te_attn._options import Options
 
-_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+_AUTOCAST_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+_DTYPES = (*_AUTOCAST_DTYPES, torch.float64)
 _AXES = {
     "sbhd": ("seq", "batch", "heads", "head size"),
     "bshd": ("batch", "seq", "heads", "head size"),
@@ -34,13 +36,19 @@ class Sizes(NamedTuple):
 
 
 def read_qkv(
-    q: Any, k: Any, v: Any, qkv: Any, kv: Any, packed_axis: Any, options: Options
+    q: Any, k: Any, v: Any, qkv: Any, kv: Any, packed_axis: Any, table: Any, options: Options
 ) -> tuple[Tensor, Any, Any, Sizes, Options]:
-    """The three tensors after autocast, with None for those that packing replaces."""
+    """The three tensors, with None for those that packing replaces. `table` is of pages."""
     if qkv is None and kv is None:
         q = _first("query_layer", q)
         k, v = _like("key_layer", k, q), _like("value_layer", v, q)
-        return q, k, v, _sizes(q.shape, k.shape, v.shape, _SEPARATE, options.q_format), options
+        k_shape, v_shape = k.shape, v.shape
+        if table is not None:  # the shapes that they would have unpaged
+            capacity = table.shape[1] * k.shape[1]
+            rows = (capacity,) if options.q_format == "thd" else (table.shape[0], capacity)
+            k_shape, v_shape = (*rows, *k_shape[2:]), (*rows, *v_shape[2:])
+            options = options._replace(kv_format="paged")
+        return q, k, v, _sizes(q.shape, k_shape, v_shape, _SEPARATE, options.q_format), options
 
     _check_packed_alone(q, k, v, qkv, kv)
     packed_axis = integer("qkv_interleave_dim", packed_axis, -sys.maxsize)
@@ -58,24 +66,31 @@ def read_qkv(
             q.shape,
             _unpacked_shape(names[1], k.shape, 2, packed_axis, options.q_format),
         )
-    options = _with_packing(options, "kv" if qkv is None else "qkv", packed_axis)
+    options = options._replace(packing="kv" if qkv is None else "qkv", packed_axis=packed_axis)
     return q, k, None, _sizes(q_shape, kv_shape, kv_shape, names, options.q_format), options
 
 
-@remembered
-def _with_packing(options: Options, packing: str, axis: int) -> Options:
-    return options._replace(packing=packing, packed_axis=axis)
+def autocast_changes(**tensors: Tensor | None) -> dict[str, Callable[[Any], Tensor]]:
+    return {
+        name: partial(_cast, _autocast_dtype(value))
+        for name, value in tensors.items()
+        if value is not None and _autocast_dtype(value) != value.dtype
+    }
 
 
-def _autocast(value: Tensor) -> Tensor:
+def _cast(dtype: torch.dtype, value: Tensor) -> Tensor:
+    return value.to(dtype)
+
+
+def _autocast_dtype(value: Tensor) -> torch.dtype:
     kind = "cuda" if value.is_cuda else "cpu"
-    if torch.is_autocast_enabled(kind) and value.dtype in _DTYPES[:3] and not value.is_meta:
-        return value.to(torch.get_autocast_dtype(kind))
-    return value
+    if torch.is_autocast_enabled(kind) and value.dtype in _AUTOCAST_DTYPES and not value.is_meta:
+        return torch.get_autocast_dtype(kind)
+    return value.dtype
 
 
 def _first(name: str, value: object) -> Tensor:
-    q = _autocast(tensor(name, value))
+    q = tensor(name, value)
     if q.dtype not in _DTYPES:
         raise TypeError(f"{name} is {q.dtype}; expected float16, bfloat16, float32 or float64")
     return q
@@ -83,10 +98,8 @@ def _first(name: str, value: object) -> Tensor:
 
 def _like(name: str, value: object, q: Tensor) -> Tensor:
     checked = tensor(name, value, q.device)
-    if checked.dtype != q.dtype:
-        checked = _autocast(checked)
-        if checked.dtype != q.dtype:
-            raise TypeError(f"{name} is {checked.dtype}; expected query_layer's dtype, {q.dtype}")
+    if (dtype := _autocast_dtype(checked)) != (expected := _autocast_dtype(q)):
+        raise TypeError(f"{name} is {dtype}; expected query_layer's dtype, {expected}")
     return checked
 
 
@@ -100,7 +113,6 @@ def _check_packed_alone(q: object, k: object, v: object, qkv: object, kv: object
             raise ValueError(f"{name} is given with {packed}, which replaces it; expected None")
 
 
-@remembered
 def _unpacked_shape(name: str, whole: Any, count: int, axis: int, tensor_format: str) -> Any:
     axes, shape = _AXES[tensor_format], tuple(whole)
     if len(shape) != len(axes) + 1 or shape[axis] != count:
@@ -112,7 +124,6 @@ def _unpacked_shape(name: str, whole: Any, count: int, axis: int, tensor_format:
     return shape[:axis] + shape[axis + 1 :]
 
 
-@remembered
 def _sizes(q: Any, k: Any, v: Any, names: tuple[str, str, str], tensor_format: str) -> Sizes:
     axes = _AXES[tensor_format]
     for name, shape in zip(names, (q, k, v), strict=True):

@@ -9,31 +9,28 @@ from torch import Tensor
 
 from te_attn._arguments.qkv import Sizes
 from te_attn._arguments.scalars import tensor
-from te_attn._backends.base import Rows
+from te_attn._operands import Rows
 
 Lengths = tuple[Any, Any, Any, Any]  # cu_seqlens_q, cu_seqlens_kv, and the two padded ones
 
 
-def packed_rows(lengths: Lengths, device: torch.device) -> tuple[Rows, Rows]:
-    """Those of thd."""
+def thd_rows(lengths: Lengths) -> tuple[Rows, Rows]:
     cu_q, cu_kv, padded_q, padded_kv = lengths
     if cu_q is None or cu_kv is None:
         name = "cu_seqlens_q" if cu_q is None else "cu_seqlens_kv"
         raise ValueError(f"{name} is None; qkv_format 'thd' expects a tensor of [batch + 1]")
-    checked_q = cumulative("cu_seqlens_q", cu_q, None, device)
+    checked_q = cumulative("cu_seqlens_q", cu_q, None)
     batch = checked_q.shape[0] - 1
-    checked_kv = checked_q if cu_kv is cu_q else cumulative("cu_seqlens_kv", cu_kv, batch, device)
+    checked_kv = cumulative("cu_seqlens_kv", cu_kv, batch)
     starts_q = starts_kv = None
     if padded_q is not None and padded_q is not cu_q:
-        starts_q = cumulative("cu_seqlens_q_padded", padded_q, batch, device)
+        starts_q = cumulative("cu_seqlens_q_padded", padded_q, batch)
     if padded_kv is not None and padded_kv is not cu_kv:
-        starts_kv = cumulative("cu_seqlens_kv_padded", padded_kv, batch, device)
+        starts_kv = cumulative("cu_seqlens_kv_padded", padded_kv, batch)
     return Rows(checked_q, starts_q), Rows(checked_kv, starts_kv)
 
 
-def dense_rows(
-    lengths: Lengths, sizes: Sizes, is_self: bool, device: torch.device
-) -> tuple[Rows, Rows]:
+def dense_rows(lengths: Lengths, sizes: Sizes, is_self: bool) -> tuple[Rows, Rows]:
     """Those of bshd and sbhd, given at least one of the lengths."""
     cu_q, cu_kv, padded_q, padded_kv = lengths
     for side, padded, real in (("q", padded_q, cu_q), ("kv", padded_kv, cu_kv)):
@@ -42,9 +39,9 @@ def dense_rows(
                 f"cu_seqlens_{side}_padded is given; expected None unless qkv_format is 'thd'"
             )
     if cu_q is not None:
-        cu_q = cumulative("cu_seqlens_q", cu_q, sizes.batch, device)
+        cu_q = cumulative("cu_seqlens_q", cu_q, sizes.batch)
     if cu_kv is not None:
-        cu_kv = cumulative("cu_seqlens_kv", cu_kv, sizes.batch, device)
+        cu_kv = cumulative("cu_seqlens_kv", cu_kv, sizes.batch)
     if is_self and (cu_q is None or cu_kv is None) and sizes.seq_q == sizes.seq_kv:
         cu_q = cu_kv = cu_kv if cu_q is None else cu_q
     return Rows(cu_q), Rows(cu_kv)
@@ -81,11 +78,10 @@ def _padding(name: str, value: Any, batch: int, length: int, device: torch.devic
             f"{name} has shape {list(shape)}; expected {[batch, 1, 1, length]} for a padding mask. "
             "A mask of any other shape needs attn_mask_type 'arbitrary'"
         )
-    mask = mask.view(shape[0], length)
-    return (mask if shape[0] == batch else mask.expand(batch, length)).contiguous()
+    return mask if shape[0] == batch else mask.expand(batch, *shape[1:])
 
 
-def cumulative(name: str, value: object, batch: int | None, device: torch.device) -> Tensor:
+def cumulative(name: str, value: object, batch: int | None) -> Tensor:
     lengths = tensor(name, value)
     if lengths.dtype not in (torch.int32, torch.int64):
         raise TypeError(f"{name} is {lengths.dtype}; expected torch.int32 or torch.int64")
@@ -93,8 +89,4 @@ def cumulative(name: str, value: object, batch: int | None, device: torch.device
     if len(shape) != 1 or shape[0] == 0 or (batch is not None and shape[0] != batch + 1):
         expected = "[batch + 1]" if batch is None else f"[{batch + 1}], one more than the batch"
         raise ValueError(f"{name} has shape {list(shape)}; expected {expected}")
-    if lengths.dtype == torch.int64:  # a value that wrapped around could look right
-        lengths = lengths.clamp(-(1 << 31), (1 << 31) - 1)
-    if lengths.dtype != torch.int32 or lengths.device != device:
-        lengths = lengths.to(device, torch.int32)
-    return lengths.contiguous()
+    return lengths

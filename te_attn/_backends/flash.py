@@ -2,39 +2,76 @@
 
 from __future__ import annotations
 
+import os
+from dataclasses import replace
+from functools import cache, partial
+from typing import Any
+
+import torch
 from torch import Tensor
 
-from te_attn._backends.base import Backend, Gradients, Inputs, Outputs, Repeat
-from te_attn._backends.flash_cpu import ISA_VARIABLE, CpuFlash
-from te_attn._backends.flash_gpu import GpuFlash, pack_mask
-from te_attn._backends.flash_plan import SWITCH_CHOICES
-from te_attn._device import Device
+from te_attn._extension import current_stream, describe, native, part
+from te_attn._internals import ALLOCATORS, raw_stream
+from te_attn._operands import DIFFERENTIABLE, PLACES, TABLE
+from te_attn._options import Options
 from te_attn._problem import Problem
-
-__all__ = ["VARIABLES", "FlashBackend", "pack_mask"]
-
-VARIABLES = (*SWITCH_CHOICES, ISA_VARIABLE)  # all that steer the kernels
-
-_CPU, _GPU = CpuFlash(), GpuFlash()
+from te_attn._rules import flash_plan
 
 
-class FlashBackend(Backend):
-    name = "flash"
+def plan_launch(problem: Problem, options: Options, device: torch.device) -> Any:
+    queue: Any
+    if device.type == "cuda":
+        # Calls that may share a plan must get the same one, whichever of them comes first.
+        lengths = problem.like_key_lengths
+        typical = replace(problem, seq_kv=lengths.start) if lengths else problem
+        chosen = flash_plan.plan(typical, describe(device), flash_plan.read_switches())
+        kernels = part("flash").kernels(_target(device, chosen))
+        queue = partial(raw_stream, device.index)
+    else:
+        kernels, queue = part("flash_cpu").kernels(_instruction_set()), torch.get_num_threads
+    return part("Launch")(kernels, native(problem), options, _slots(), _allocate_workspace, queue)
 
-    def refusals(self, problem: Problem, device: Device) -> list[str]:
-        return (_GPU if device.kind == "cuda" else _CPU).refusals(problem, device)
 
-    def forward(self, problem: Problem, inputs: Inputs, outputs: Outputs) -> Repeat | None:
-        return (_GPU if inputs.q.is_cuda else _CPU).forward(problem, inputs, outputs)
+def pack_mask(mask: Tensor) -> Tensor | None:
+    """The form in which the kernels read an arbitrary mask, if they serve its device."""
+    if not mask.is_cuda or not mask.numel() or "flash_sm80" not in describe(mask.device).built:
+        return None
+    kernels, mask = part("flash"), mask[(None,) * (4 - mask.dim())]
+    packed = mask.new_empty(-(-kernels.packed_mask_bytes(mask) // 4), dtype=torch.int32)
+    with torch.cuda.device(mask.device):
+        target = _target(mask.device, flash_plan.Plan(False, 0, False, False, 1, (1, 1)))
+        kernels.pack_mask(target, current_stream(mask), mask, packed)
+    return packed
 
-    def backward(
-        self,
-        problem: Problem,
-        inputs: Inputs,
-        outputs: Outputs,
-        dout: Tensor,
-        dlse: Tensor | None,
-        gradients: Gradients,
-    ) -> Repeat | None:
-        kernels = _GPU if inputs.q.is_cuda else _CPU
-        return kernels.backward(problem, inputs, outputs, dout, dlse, gradients)
+
+@cache
+def _target(device: torch.device, chosen: flash_plan.Plan) -> Any:
+    gpu = describe(device)
+    return part("flash").Target(
+        device=device.index,
+        multiprocessors=gpu.multiprocessors,
+        is_hopper="flash_sm90" in gpu.built,
+        **chosen._asdict(),
+    )
+
+
+@cache
+def _slots() -> Any:
+    table = {name: (PLACES[name], operand.rank) for name, operand in TABLE.items()}
+    return part("OperandSlots")(table, {name: place for place, name in enumerate(DIFFERENTIABLE)})
+
+
+def _allocate_workspace(size: int) -> Tensor:
+    """Only the GPU's kernels ask for one."""
+    return ALLOCATORS["cuda"]((size,), (1,), torch.uint8)
+
+
+def _instruction_set() -> str:
+    """The one that TE_ATTN_CPU_ISA names, or else the fastest that this processor runs."""
+    available = part("flash_cpu").instruction_sets
+    chosen = os.environ.get("TE_ATTN_CPU_ISA", "").lower() or available[0]
+    if chosen not in available:
+        raise ValueError(
+            f"TE_ATTN_CPU_ISA is {chosen!r}, but this processor runs only {', '.join(available)}"
+        )
+    return chosen

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from te_attn._bench.activations import activations
 from te_attn._bench.workload import Workload
-from te_attn._ops import default_slopes
+from te_attn._ops.steps import default_slopes
 
 _MASK_BLOCK = 128
 

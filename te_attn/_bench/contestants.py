@@ -9,13 +9,14 @@ from typing import Any
 
 import torch
 
-from te_attn._backends.base import Inputs, Rows
 from te_attn._bench import peers
 from te_attn._bench.case import Case
 from te_attn._bench.entry import Entry, environment
 from te_attn._bench.workload import Workload
 from te_attn._module import DotProductAttention
-from te_attn._ops import Options, attend_stored
+from te_attn._operands import Operands
+from te_attn._ops.attend import attend_checked
+from te_attn._options import Options
 
 
 def ours(backend: str | None, case: Case) -> Entry:
@@ -56,9 +57,9 @@ def _paged(backend: str | None, case: Case) -> Entry:
     row = case.workload
     k, v, page_table = case.pages
     ends = row.seq_kv * torch.arange(row.batch + 1, dtype=torch.int32, device=case.device)
-    inputs = Inputs(case.q, k, v, kv_rows=Rows(ends), page_table=page_table)
+    operands = Operands(case.q, k, v, kv_cu_seqlens=ends, page_table=page_table)
     options = Options(kv_format="paged", mask_type="padding", backend=backend)
-    return Entry(lambda *_: attend_stored(inputs, options)[0])
+    return Entry(lambda *_: attend_checked(operands, options)[0])
 
 
 def _forward_arguments(row: Workload, case: Case) -> dict[str, Any]:

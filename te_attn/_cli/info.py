@@ -12,9 +12,9 @@ from typing import Any
 import torch
 
 from te_attn import _extension
-from te_attn._backends import BACKENDS
 from te_attn._device import Device
 from te_attn._problem import Problem
+from te_attn._rules import BACKENDS
 from te_attn._version import __version__
 
 _ORDINARY_CALL = Problem(

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 
 import torch
 
-from te_attn._arguments.options import BIAS_TYPES, MASK_TYPES, softcap
+from te_attn._arguments.options import BIAS_TYPES, MASK_TYPES, score_cap
 from te_attn._bench.rows import find_rows
 from te_attn._bench.workload import Workload
 
@@ -120,7 +120,7 @@ def workload(arguments: argparse.Namespace, on_gpu: bool) -> Workload:
         raise ValueError(f"--dropout must be at least 0 and below 1, got {flags.dropout}")
     if not -1 <= flags.window <= _LARGEST:
         raise ValueError(f"--window must be from 0 to {_LARGEST}, or -1, got {flags.window}")
-    softcap(flags.softcap)
+    score_cap(flags.softcap)
     lengths = []
     if "padding" in mask or flags.format == "thd":
         if flags.batch > _MOST_LENGTHS:

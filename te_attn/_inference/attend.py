@@ -9,9 +9,10 @@ from torch import Tensor
 
 from te_attn._arguments.qkv import Sizes
 from te_attn._arguments.rows import Lengths
-from te_attn._backends.base import Inputs, Rows
 from te_attn._inference.params import InferenceParams
-from te_attn._ops import Options, Result, attend_stored
+from te_attn._operands import Operands
+from te_attn._ops.attend import Result, attend_checked
+from te_attn._options import Options
 from te_attn._selection.record import Record
 
 
@@ -39,33 +40,32 @@ def step_lengths(params: object, given: Lengths, sizes: Sizes, options: Options)
 
 
 def attend_cached(
-    params: InferenceParams, layer_number: int, stored: Inputs, options: Options, record: Record
+    params: InferenceParams, layer_number: int, new: Operands, options: Options, record: Record
 ) -> Result:
-    """Append the new keys and values, then attend. `stored` has the lengths of `step_lengths`."""
+    """Append the new keys and values, then attend. `new` has the lengths of `step_lengths`."""
     params._claim_layer(layer_number, record)
-    keys, values, _, totals, _, _ = params.step(layer_number, stored.k, stored.v, options.q_format)
-    assert stored.q_rows.cu_seqlens is not None
-    batch = stored.q_rows.cu_seqlens.shape[0] - 1
+    keys, values, _, totals, _, _ = params.step(layer_number, new.k, new.v, options.q_format)
+    batch = new.q_cu_seqlens.shape[0] - 1
     page_table = params.cache_manager.page_table
     if page_table is None:
         keys, values = keys[:batch], values[:batch]
-    cached = stored._replace(
+    cached = new._replace(
         k=keys,
         v=values,
-        kv_rows=Rows(totals[: batch + 1]),
+        kv_cu_seqlens=totals[: batch + 1],
         page_table=None if page_table is None else page_table[:batch],
     )
     options = options._replace(
         kv_format="paged" if params.is_paged else "bshd",
         mask_type="padding_causal_bottom_right" if "causal" in options.mask_type else "padding",
         bottom_right=True,  # the new tokens are the last ones
-        max_seqlen_q=min(params._longest_step, stored.q.shape[0]),
+        max_seqlen_q=min(params._longest_step, new.q.shape[0]),
         max_seqlen_kv=None,
     )
     with torch.no_grad():
-        out, lse, max_logit = attend_stored(cached, options, record)
+        out, lse, max_logit = attend_checked(cached, options, record)
     if torch.is_grad_enabled():
-        out = _NoGradient.apply(out, stored.q, stored.k, stored.v)
+        out = _NoGradient.apply(out, new.q, new.k, new.v)
     return out, lse, max_logit
 
 

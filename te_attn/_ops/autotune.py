@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import threading
+from dataclasses import replace
 
 import torch
 
 from te_attn import _extension
-from te_attn._backends import BACKENDS
-from te_attn._backends.base import Gradients, Inputs, Outputs, PlanError
+from te_attn._internals import in_backward
+from te_attn._operands import Operands, Outputs
+from te_attn._ops import layout
+from te_attn._ops.plan import Plan
+from te_attn._options import Options
 from te_attn._problem import Problem
-from te_attn._selection import Selection, Settings, choose, ranking, revise, tuning
-from te_attn._selection.settings import SWITCHES, in_backward
+from te_attn._selection import NoBackendError, Selection, Settings, choose, ranking, revise, tuning
+from te_attn._selection.settings import SWITCHES
 from te_attn._selection.traits import count_scores
 from te_attn._timing import device_time
 
@@ -22,19 +26,21 @@ _lock = threading.Lock()  # two threads' timings would disturb each other
 
 
 def tuned_choice(
-    selection: Selection, inputs: Inputs, outputs: Outputs, settings: Settings
+    selection: Selection, operands: Operands, options: Options, settings: Settings
 ) -> Selection:
-    """The choice after tuning, which scribbles on `outputs` and draws no random number."""
-    problem, device = selection.problem, inputs.q.device
+    """The choice after tuning, which draws no random number."""
+    problem, device = selection.problem, operands.q.device
     if not is_open(selection):
         return selection
-    if in_backward() or (inputs.q.is_cuda and torch.cuda.is_current_stream_capturing()):
+    if in_backward() or (operands.q.is_cuda and torch.cuda.is_current_stream_capturing()):
         return selection
     description, names = _extension.describe(device), _candidates(problem, selection.eligible)
     with _lock:
         known = tuning.recall(problem, description, reread=True)
         if not ranking.covers(known, names):
-            timings = _time_all(names, problem, inputs, outputs)
+            timings = _time_all(
+                [replace(selection, backend=name) for name in names], operands, options
+            )
             tuning.store(problem, description, {**known, **timings})
         revise()
     return choose(problem, device, settings)
@@ -56,36 +62,30 @@ def _candidates(problem: Problem, eligible: tuple[str, ...]) -> list[str]:
     return [name for name in eligible if name != "unfused" or is_small]
 
 
-def _time_all(
-    names: list[str], problem: Problem, inputs: Inputs, outputs: Outputs
-) -> ranking.Timings:
-    rounds = [
-        {name: _time(name, problem, inputs, outputs) for name in names} for _ in range(_ROUNDS)
-    ]
+def _time_all(choices: list[Selection], operands: Operands, options: Options) -> ranking.Timings:
+    rounds = [[_time(choice, operands, options) for choice in choices] for _ in range(_ROUNDS)]
     return {
-        name: min(filter(None, (times[name] for times in rounds)), default=None) for name in names
+        choice.backend: min(filter(None, times), default=None)
+        for choice, *times in zip(choices, *rounds, strict=True)
     }
 
 
-def _time(name: str, problem: Problem, inputs: Inputs, outputs: Outputs) -> float | None:
-    backend = BACKENDS[name]
+def _time(choice: Selection, operands: Operands, options: Options) -> float | None:
+    problem, device = choice.problem, operands.q.device
+    setting = choice, options, Settings(forced=choice.backend), device
+    results = layout.result_specs(layout.canonical(operands, options), options, problem.needs_grad)
+    forward = Plan(*setting, results)
+    gradients = layout.gradient_specs(operands, problem.needs_bias_grad)
+    backward = Plan(*setting, gradients, is_backward=True)
 
     def call() -> None:
-        backend.forward(problem, inputs, outputs)
-        if gradients:
-            backend.backward(problem, inputs, outputs, outputs.out, None, gradients)
+        outputs = Outputs._make(forward.run(operands))
+        if problem.needs_grad:
+            backward.run(operands, outputs, outputs.out, None)
 
     try:
-        gradients = _scratch_gradients(problem, inputs) if problem.needs_grad else None
-        with torch.no_grad():
+        with torch.no_grad(), torch.cuda.device_of(operands.q):
             call()  # builds plans and loads kernels
-            return device_time(call, inputs.q.device, _CALLS)
-    except (PlanError, torch.OutOfMemoryError):
+            return device_time(call, device, _CALLS)
+    except (NoBackendError, torch.OutOfMemoryError):
         return None
-
-
-def _scratch_gradients(problem: Problem, inputs: Inputs) -> Gradients:
-    bias = inputs.bias if problem.needs_bias_grad else None
-    dq, dk, dv = (tensor.new_empty(tensor.shape) for tensor in inputs[:3])
-    dbias, dsink = (None if x is None else x.new_empty(x.shape) for x in (bias, inputs.sink))
-    return Gradients(dq, dk, dv, dbias, dsink)

@@ -1,46 +1,96 @@
-"""Goes between tensors as the caller holds them and the canonical views that backends take.
+"""Goes between tensors as the caller stores them and the canonical views that backends take.
 
-Autograd sees only the caller's form, so the views add no nodes to its graph.
+Autograd sees only the stored tensors, so the views add no nodes to its graph.
+csrc/bindings/launch.cpp makes the same views for the kernels that run from addresses.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from te_attn._backends.base import Gradients, Inputs, Outputs, Rows
+from te_attn._operands import (
+    BY_KEYWORD,
+    DIFFERENTIABLE,
+    INPUT,
+    INPUT_OR_FLOAT32,
+    PLACES,
+    STATISTIC,
+    TABLE,
+    Gradients,
+    Inputs,
+    Operand,
+    Operands,
+    flatten,
+    nest,
+)
 from te_attn._options import Options
 
 
-def _as_canonical(tensor: Tensor, tensor_format: str) -> Tensor:
-    if tensor_format == "sbhd":
-        return tensor.transpose(0, 1)
-    return tensor.unsqueeze(0) if tensor_format == "thd" else tensor
+class Spec(NamedTuple):
+    """A contiguous tensor that is yet to be allocated."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
 
 
-def as_stored(view: Tensor, tensor_format: str) -> Tensor:
-    """A canonical view, back in its format."""
-    return view.squeeze(0) if tensor_format == "thd" else _as_canonical(view, tensor_format)
+def statistics_dtype(dtype: torch.dtype) -> torch.dtype:
+    return torch.float64 if dtype == torch.float64 else torch.float32
 
 
-def _views(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Sequence[Tensor]:
-    if options.packing == "qkv":
-        return _as_canonical(q, options.q_format).unbind(options.packed_axis)
-    q = _as_canonical(q, options.q_format)
-    k = _as_canonical(k, options.kv_format)
-    if options.packing == "kv":
-        return q, *k.unbind(options.packed_axis)
-    return q, k, _as_canonical(v, options.kv_format)
+def dtype_for(operand: Operand, tensor: Tensor, q: Tensor) -> torch.dtype:
+    """The dtype in which backends take `tensor`."""
+    if operand.dtype == INPUT_OR_FLOAT32:
+        return q.dtype if tensor.dtype == q.dtype else torch.float32
+    if operand.dtype == STATISTIC:
+        return statistics_dtype(q.dtype)
+    return q.dtype if operand.dtype == INPUT else getattr(torch, operand.dtype)
 
 
-def canonical(stored: Inputs, options: Options) -> Inputs:
-    """`stored` has q, k and v in their formats, and None for those that packing replaces."""
-    if options.q_format == options.kv_format == "bshd" and not options.packing:
-        return stored
-    return Inputs._make((*_views(stored.q, stored.k, stored.v, options), *stored[3:]))
+def canonical(operands: Sequence[Any], options: Options) -> Inputs:
+    stored = dict(zip(TABLE, operands, strict=True))
+    stored["q"], stored["k"], stored["v"] = _matrices(
+        stored["q"], stored["k"], stored["v"], options
+    )
+    views = {name: x if x is None else _with_rank(name, x) for name, x in stored.items()}
+    if stored["q_padding"] is stored["kv_padding"]:
+        views["kv_padding"] = views["q_padding"]  # which says that the two sides are alike
+    return nest(views)
+
+
+def keyword_operands(operands: Sequence[Any]) -> dict[str, Tensor]:
+    """The views of those that are given, and that `Inputs` does not hold."""
+    given = {name: operands[PLACES[name]] for name in BY_KEYWORD}
+    return {name: _with_rank(name, x) for name, x in given.items() if x is not None}
+
+
+def canonical_gradients(
+    stored: Sequence[Any], options: Options
+) -> tuple[Gradients, dict[str, Tensor]]:
+    """Those that `Gradients` holds, and the others as keywords."""
+    named = dict(zip(DIFFERENTIABLE, stored, strict=True))
+    dq, dk, dv = _matrices(named.pop("q"), named.pop("k"), named.pop("v"), options)
+    gradients = Gradients(dq, dk, dv, named.pop("bias"), named.pop("sink"))
+    return gradients, {
+        f"d{name}": _with_rank(name, x) for name, x in named.items() if x is not None
+    }
+
+
+def _with_rank(name: str, tensor: Tensor) -> Tensor:
+    if excess := tensor.dim() - TABLE[name].rank:
+        return tensor.flatten(0, excess) if excess > 0 else tensor[(None,) * -excess]
+    return tensor
+
+
+def as_operands(inputs: Inputs, options: Options) -> Operands:
+    """Canonical inputs, back in their formats. They are not packed."""
+    q, kv = options.q_format, options.kv_format
+    return flatten(inputs)._replace(
+        q=_as_stored(inputs.q, q), k=_as_stored(inputs.k, kv), v=_as_stored(inputs.v, kv)
+    )
 
 
 def split_heads(merged: Tensor, inputs: Inputs, q_format: str) -> Tensor:
@@ -51,57 +101,41 @@ def split_heads(merged: Tensor, inputs: Inputs, q_format: str) -> Tensor:
 
 def merge_heads(out: Tensor, q_format: str) -> Tensor:
     """A canonical output as the module returns it."""
-    return as_stored(out, q_format).flatten(-2)
+    return _as_stored(out, q_format).flatten(-2)
 
 
-def statistics_dtype(dtype: torch.dtype) -> torch.dtype:
-    return torch.float64 if dtype == torch.float64 else torch.float32
+def _as_canonical(tensor: Tensor, tensor_format: str) -> Tensor:
+    if tensor_format == "sbhd":
+        return tensor.transpose(0, 1)
+    return tensor.unsqueeze(0) if tensor_format == "thd" else tensor
 
 
-def allocate_outputs(
-    inputs: Inputs, options: Options, needs_grad: bool = False
-) -> tuple[Tensor, Outputs]:
-    """The output with its heads merged, and everything that a backend fills."""
-    q = inputs.q
-    entries, rows, heads, _ = q.shape
-    head_size = inputs.v.shape[3]
-    if options.q_format == "sbhd":
-        merged = q.new_empty((rows, entries, heads * head_size))
-        out = merged.view(rows, entries, heads, head_size).transpose(0, 1)
-    else:
-        leading = (rows,) if options.q_format == "thd" else (entries, rows)
-        merged = q.new_empty((*leading, heads * head_size))
-        out = merged.view(entries, rows, heads, head_size)
-    lse = q.new_empty((entries, heads, rows), dtype=statistics_dtype(q.dtype))
-    residual = torch.empty_like(lse) if needs_grad or inputs.bias is not None else None
-    row_max = torch.empty_like(lse) if options.return_max_logit else None
-    return merged, Outputs(out, lse, residual, row_max)
+def _as_stored(view: Tensor, tensor_format: str) -> Tensor:
+    return view.squeeze(0) if tensor_format == "thd" else _as_canonical(view, tensor_format)
 
 
-def allocate_gradients(
-    stored: Inputs, options: Options, needs_bias_grad: bool
-) -> tuple[list[Any], Gradients]:
-    """The gradients of q, k, v, the bias and the sink as stored, and as a backend takes them."""
-    wanted = (stored.q, stored.k, stored.v, stored.bias if needs_bias_grad else None, stored.sink)
-    whole: list[Any] = [None if like is None else like.new_empty(like.shape) for like in wanted]
-    dq, dk, dv = _views(whole[0], whole[1], whole[2], options)
-    return whole, Gradients(dq, dk, dv, whole[3], whole[4])
+def _matrices(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Sequence[Tensor]:
+    if options.packing == "qkv":
+        return _as_canonical(q, options.q_format).unbind(options.packed_axis)
+    q = _as_canonical(q, options.q_format)
+    k = _as_canonical(k, options.kv_format)
+    if options.packing == "kv":
+        return q, *k.unbind(options.packed_axis)
+    return q, k, _as_canonical(v, options.kv_format)
 
 
-FLAT_NAMES = (
-    *("q", "k", "v", "bias", "sink"),  # the differentiable ones come first
-    *("mask", "packed_mask", "slopes", "seed", "page_table"),
-    *(f"{side}_{name}" for side in ("q", "kv") for name in Rows._fields),
-)
+def result_specs(inputs: Inputs, options: Options, needs_grad: bool) -> list[Spec | None]:
+    """As `Outputs`, but with `out` in the caller's format and its heads merged."""
+    entries, rows, heads, _ = inputs.q.shape
+    leading = {"bshd": (entries, rows), "sbhd": (rows, entries), "thd": (rows,)}[options.q_format]
+    out = Spec((*leading, heads * inputs.v.shape[3]), inputs.q.dtype)
+    lse = Spec((entries, heads, rows), statistics_dtype(inputs.q.dtype))
+    has_residual = needs_grad or inputs.bias is not None
+    return [out, lse, lse if has_residual else None, lse if options.return_max_logit else None]
 
 
-def flatten(inputs: Inputs) -> tuple[Any, ...]:
-    """Every tensor, in the order of `FLAT_NAMES`."""
-    q, k, v, q_rows, kv_rows, bias, mask, packed_mask, slopes, sink, seed, page_table = inputs
-    return q, k, v, bias, sink, mask, packed_mask, slopes, seed, page_table, *q_rows, *kv_rows
-
-
-def unflatten(tensors: Sequence[Any]) -> Inputs:
-    q, k, v, bias, sink, mask, packed_mask, slopes, seed, page_table = tensors[:10]
-    q_rows, kv_rows = Rows._make(tensors[10:14]), Rows._make(tensors[14:18])
-    return Inputs(q, k, v, q_rows, kv_rows, bias, mask, packed_mask, slopes, sink, seed, page_table)
+def gradient_specs(operands: Operands, needs_bias_grad: bool) -> list[Spec | None]:
+    """The bias is the one operand whose gradient costs enough to leave out."""
+    wanted = operands if needs_bias_grad else operands._replace(bias=None)
+    likes = [getattr(wanted, name) for name in DIFFERENTIABLE]
+    return [None if like is None else Spec(tuple(like.shape), like.dtype) for like in likes]

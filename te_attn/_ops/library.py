@@ -8,84 +8,79 @@ Inductor cannot put an op with CPU tensors in a CUDA graph, so `inference` is th
 from __future__ import annotations
 
 import zlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from te_attn._backends import BACKENDS
-from te_attn._backends.base import Inputs
 from te_attn._backends.unfused.passes import kept_scores
-from te_attn._ops import layout, repeat
-from te_attn._ops.describe import describe_problem
-from te_attn._ops.execute import backward_backend
+from te_attn._internals import is_exporting
+from te_attn._operands import DIFFERENTIABLE, Operands, Outputs
+from te_attn._ops import layout, saved
+from te_attn._ops.cache import ORDINARY
 from te_attn._ops.higher_order import differentiate_backward
-from te_attn._ops.saved import check_saved, check_storage, describe_saved
-from te_attn._ops.supplies import with_own_slopes
+from te_attn._ops.planning import plan_backward, plan_forward
+from te_attn._ops.schema import Schema
+from te_attn._ops.steps import copied_slopes, with_slopes
 from te_attn._options import Options
-from te_attn._selection import choose, current_settings
-from te_attn._selection.record import find_record
+from te_attn._rules import BACKENDS
+from te_attn._selection import current_settings
+from te_attn._selection.record import Record, find_record
 
-_SCHEMA_TYPES = {
-    "str": "str",
-    "str | None": "str?",
-    "bool": "bool",
-    "int": "int",
-    "int | None": "SymInt?",
-    "float": "float",
-    "float | None": "float?",
-    "tuple[int, int]": "int[]",
-}
-_TENSOR_COUNT = len(layout.FLAT_NAMES)
-_CALL_LENGTH = _TENSOR_COUNT + len(Options._fields)
-_CALL = ", ".join(
-    [f"Tensor? {name}" for name in layout.FLAT_NAMES]
-    + [
-        f"{_SCHEMA_TYPES[kind.__forward_arg__]} {name}"
-        for name, kind in Options.__annotations__.items()
-    ]
+_FORWARD = Schema(
+    {"needs_grad": "bool", "needs_bias_grad": "bool", "record": "Tensor?"},
+    (*Outputs._fields, "choice"),
 )
-
-_FORWARD = (
-    f"({_CALL}, bool needs_grad, bool needs_bias_grad, Tensor? record)"
-    " -> (Tensor out, Tensor lse, Tensor lse_residual, Tensor row_max, Tensor choice)"
-)
-_USES_CPU = (torch.Tag.pt2_compliant_tag, torch.Tag.cudagraph_unsafe)
-
-_library = torch.library.Library("te_attn", "DEF")
-_library.define(f"attention{_FORWARD}", tags=_USES_CPU)
-_library.define(f"inference{_FORWARD}", tags=(torch.Tag.pt2_compliant_tag,))
-_library.define(
-    f"attention_backward({_CALL}, bool needs_bias_grad, Tensor out, Tensor lse,"
-    " Tensor lse_residual, Tensor choice, Tensor dout, Tensor? dlse)"
-    " -> (Tensor dq, Tensor dk, Tensor dv, Tensor dbias, Tensor dsink)",
-    tags=_USES_CPU,
+_BACKWARD = Schema(
+    {"needs_bias_grad": "bool"}
+    | dict.fromkeys(("out", "lse", "lse_residual", "choice", "dout"), "Tensor")
+    | {"dlse": "Tensor?"},
+    [f"d{name}" for name in DIFFERENTIABLE],
 )
 
 
-def _read_options(arguments: Sequence[Any]) -> Options:
-    options = Options._make(arguments[_TENSOR_COUNT:_CALL_LENGTH])
-    left, right = options.window
-    return options._replace(window=(left, right))
+def call_op(
+    operands: Operands,
+    options: Options,
+    needs_grad: bool,
+    needs_bias_grad: bool,
+    record: Record | None,
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """The output, the lse, and the row maxima if they are asked for."""
+    key = None if record is None or not _keeps_records(operands.q) else record.key
+    names_choice = needs_grad or options.dropout or key is not None
+    op = torch.ops.te_attn.attention if names_choice else torch.ops.te_attn.inference
+    out, lse, _, row_max, _ = op(
+        *_FORWARD.write(operands, options, needs_grad, needs_bias_grad, key)
+    )
+    return out, lse, row_max if options.return_max_logit else None
 
 
-def _read_call(arguments: Sequence[Any]) -> tuple[Inputs, Options]:
-    return layout.unflatten(arguments), _read_options(arguments)
+def _keeps_records(q: Tensor) -> bool:
+    """An exported graph outlives its module, and fake tensors do not mix with a real key."""
+    if is_exporting():
+        return False
+    return torch.compiler.is_dynamo_compiling() or (type(q) in ORDINARY and not q.is_meta)
 
 
-def _with_slopes(arguments: Sequence[Any], options: Options) -> tuple[Any, ...]:
-    stored = layout.unflatten(arguments)
-    if options.bias_type == "alibi":
-        slopes = with_own_slopes(layout.canonical(stored, options), options).slopes
-        stored = stored._replace(slopes=slopes)
-    return layout.flatten(stored)
-
-
-def _or_empty(tensors: Sequence[Tensor | None], like: Tensor) -> tuple[Tensor, ...]:
-    """An op cannot return None."""
-    return tuple(like.new_empty(0) if tensor is None else tensor for tensor in tensors)
+def differentiate(
+    operands: Operands,
+    options: Options,
+    wanted: Mapping[str, bool],
+    results: Sequence[Any],
+    choice: Tensor,
+    dout: Tensor | None,
+    dlse: Tensor | None,
+) -> dict[str, Tensor | None]:
+    """The gradient of each differentiable operand, or None if it is not wanted."""
+    out, lse, residual = results[:3]
+    dout = torch.zeros_like(out) if dout is None else dout
+    own = (wanted["bias"], out, lse, residual, choice, dout, dlse if options.return_lse else None)
+    gradients = torch.ops.te_attn.attention_backward(*_BACKWARD.write(operands, options, *own))
+    pairs = zip(DIFFERENTIABLE, gradients, strict=True)
+    return {name: gradient if wanted.get(name) else None for name, gradient in pairs}
 
 
 def as_choice(backend: str) -> Tensor:
@@ -93,110 +88,102 @@ def as_choice(backend: str) -> Tensor:
     return torch.full((1,), zlib.crc32(backend.encode()), device="cpu")
 
 
-def _chosen(choice: Tensor) -> str:
-    """Empty after `inference`, which leaves the choice to the backward."""
+def _chosen(choice: Tensor) -> str | None:
+    """None after `inference`, which leaves the choice to the backward."""
     if not choice.numel():
-        return ""
+        return None
     code = int(choice)
     return next(name for name in BACKENDS if zlib.crc32(name.encode()) == code)
 
 
+def _or_empty(tensors: Sequence[Tensor | None], like: Tensor) -> tuple[Tensor, ...]:
+    """An op cannot return None."""
+    return tuple(like.new_empty(0) if tensor is None else tensor for tensor in tensors)
+
+
+def _fakes(specs: Sequence[layout.Spec | None], like: Tensor) -> list[Any]:
+    return [spec and like.new_empty(spec.shape, dtype=spec.dtype) for spec in specs]
+
+
 def _forward(names_choice: bool, *arguments: Any) -> tuple[Tensor, ...]:
-    options = _read_options(arguments)
-    needs_grad, needs_bias_grad, key = arguments[_CALL_LENGTH:]
-    tensors = _with_slopes(arguments, options)
-    results, (selection, _) = repeat.forward(tensors, options, needs_grad, needs_bias_grad)
+    operands, options, (needs_grad, needs_bias_grad, key) = _FORWARD.read(arguments)
+    operands = with_slopes(operands, options, copied_slopes)
+    plan = plan_forward(operands, options, needs_grad, needs_bias_grad)
+    outputs = Outputs._make(plan.run(operands))
     if record := find_record(key):
-        record.latest = selection
-    choice = as_choice(selection.backend) if names_choice else None
-    return _or_empty((*results, choice), results[1])
+        plan.report(record, operands)
+    choice = as_choice(plan.selection.backend) if names_choice else None
+    return _or_empty((*outputs, choice), outputs.lse)
 
 
 def _fake_forward(names_choice: bool, *arguments: Any) -> tuple[Tensor, ...]:
-    stored, options = _read_call(arguments)
-    inputs, needs_grad = layout.canonical(stored, options), arguments[_CALL_LENGTH]
-    merged, outputs = layout.allocate_outputs(inputs, options, needs_grad)
-    place = "meta" if merged.device.type == "meta" else "cpu"
+    operands, options, (needs_grad, _, _) = _FORWARD.read(arguments)
+    specs = layout.result_specs(layout.canonical(operands, options), options, needs_grad)
+    outputs = Outputs._make(_fakes(specs, operands.q))
+    place = "meta" if operands.q.device.type == "meta" else "cpu"
     choice = torch.empty(1, dtype=torch.int64, device=place) if names_choice else None
-    return _or_empty((merged, *outputs[1:], choice), outputs.lse)
+    return _or_empty((*outputs, choice), outputs.lse)
 
 
 def _backward(*arguments: Any) -> tuple[Tensor, ...]:
-    stored, options = _read_call(arguments)
-    needs_bias_grad, merged, lse, residual, choice, dout, dlse = arguments[_CALL_LENGTH:]
-    check_storage((*arguments[:_TENSOR_COUNT], merged, lse))
-    problem = describe_problem(layout.canonical(stored, options), options, True, needs_bias_grad)
-    if backend := _chosen(choice):
-        backend = backward_backend(backend, problem, merged.device)
-    else:
-        backend = choose(problem, merged.device, current_settings(options.backend)).backend
-    results = merged, lse, residual if residual.numel() else None, None
+    operands, options, own = _BACKWARD.read(arguments)
+    needs_bias_grad, out, lse, residual, choice, dout, dlse = own
+    results = Outputs(out, lse, residual if residual.numel() else None)
     dlse = None if dlse is None else dlse.contiguous()
-    given = *_with_slopes(arguments, options), *results, dout, dlse
-    whole = repeat.backward(backend, problem, options, given)
-    return _or_empty(whole, lse)
+    given = with_slopes(operands, options, copied_slopes), results, dout, dlse
+    plan = plan_backward(given, options, needs_bias_grad, _chosen(choice))
+    return _or_empty(plan.run(*given), lse)
 
 
 def _fake_backward(*arguments: Any) -> tuple[Tensor, ...]:
-    stored, options = _read_call(arguments)
-    needs_bias_grad, _, lse = arguments[_CALL_LENGTH : _CALL_LENGTH + 3]
-    return _or_empty(layout.allocate_gradients(stored, options, needs_bias_grad)[0], lse)
+    operands, _, (needs_bias_grad, _, lse, *_) = _BACKWARD.read(arguments)
+    return _or_empty(_fakes(layout.gradient_specs(operands, needs_bias_grad), lse), lse)
 
 
 def _save(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
-    merged, lse, residual, row_max, choice = output
-    ctx.options = _read_options(inputs)
+    out, lse, residual, row_max, choice = output
+    operands, ctx.options, _ = _FORWARD.read(inputs)
     if not choice.numel() and not torch.compiler.is_compiling():
         # The backward will choose, perhaps on a thread that does not see use_backend.
         ctx.options = ctx.options._replace(backend=current_settings(ctx.options.backend).forced)
-    ctx.save_for_backward(merged, lse, residual, choice, *inputs[:_TENSOR_COUNT])
-    ctx.described = describe_saved((*inputs[:_TENSOR_COUNT], merged, lse))
+    ctx.save_for_backward(*operands, out, lse, residual, choice)
+    ctx.described = saved.describe((*operands, out, lse))
     ctx.mark_non_differentiable(residual, row_max, choice)
     ctx.set_materialize_grads(False)
 
 
 def _differentiate(ctx: Any, dout: Tensor | None, dlse: Tensor | None, *_: None) -> tuple[Any, ...]:
-    merged, lse, residual, choice, *tensors = ctx.saved_tensors
-    check_saved((*tensors, merged, lse), ctx.described)
-    needed = ctx.needs_input_grad
-    gradients = call_backward(
-        tensors, ctx.options, needed, (merged, lse, residual, choice), dout, dlse
-    )
-    return *gradients, *[None] * (len(needed) - 5)
-
-
-def call_backward(
-    tensors: Sequence[Any],
-    options: Options,
-    needed: Sequence[bool],
-    results: Sequence[Tensor],
-    dout: Tensor | None,
-    dlse: Tensor | None,
-) -> list[Tensor | None]:
-    """The needed gradients of the first five tensors; `results` lacks the row maxima."""
-    dout = torch.zeros_like(results[0]) if dout is None else dout
-    dlse = dlse if options.return_lse else None
-    gradients = torch.ops.te_attn.attention_backward(
-        *tensors, *options, needed[3], *results, dout, dlse
-    )
-    return [gradients[index] if needed[index] else None for index in range(5)]
+    *tensors, out, lse, residual, choice = ctx.saved_tensors
+    saved.check_unchanged((*tensors, out, lse), ctx.described)
+    wanted = dict(zip(_FORWARD.names, ctx.needs_input_grad, strict=False))
+    results = (out, lse, residual)
+    found = differentiate(Operands(*tensors), ctx.options, wanted, results, choice, dout, dlse)
+    return tuple(map(found.get, wanted))
 
 
 def _save_again(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
-    ctx.options = _read_options(inputs)
-    ctx.save_for_backward(*inputs[-3:], *inputs[:_TENSOR_COUNT])
+    operands, ctx.options, (*_, choice, dout, dlse) = _BACKWARD.read(inputs)
+    ctx.save_for_backward(*operands, choice, dout, dlse)
 
 
 def _differentiate_again(ctx: Any, *cotangents: Tensor) -> tuple[Any, ...]:
     # The saved output and lse get nothing: their part is counted through q, k and v.
-    choice, dout, dlse, *tensors = ctx.saved_tensors
-    *gradients, ddout, ddlse = differentiate_backward(
-        layout.unflatten(tensors), ctx.options, _chosen(choice), dout, dlse, cotangents
+    *tensors, choice, dout, dlse = ctx.saved_tensors
+    weights = dict(zip(DIFFERENTIABLE, cotangents, strict=True))
+    found = differentiate_backward(
+        Operands(*tensors), ctx.options, _chosen(choice), dout, dlse, weights
     )
-    return *gradients, *[None] * (len(ctx.needs_input_grad) - 7), ddout, ddlse
+    return tuple(map(found.get, _BACKWARD.names[: len(ctx.needs_input_grad)]))
 
 
-def _register(name: str, run: Any, fake: Any, save: Any, differentiate: Any) -> None:
+_library = torch.library.Library("te_attn", "DEF")
+
+
+def _register(
+    name: str, schema: Schema, run: Any, fake: Any, save: Any, differentiate: Any
+) -> None:
+    uses_cpu = () if name == "inference" else (torch.Tag.cudagraph_unsafe,)
+    _library.define(name + schema.text, tags=(torch.Tag.pt2_compliant_tag, *uses_cpu))
     _library.impl(name, run, "CompositeExplicitAutograd")
     torch.library.register_fake(f"te_attn::{name}", fake, lib=_library)
     torch.library.register_autograd(
@@ -204,11 +191,12 @@ def _register(name: str, run: Any, fake: Any, save: Any, differentiate: Any) -> 
     )
 
 
-_register("attention", partial(_forward, True), partial(_fake_forward, True), _save, _differentiate)
+for _name, _names_choice in (("attention", True), ("inference", False)):
+    _kernels = partial(_forward, _names_choice), partial(_fake_forward, _names_choice)
+    _register(_name, _FORWARD, *_kernels, _save, _differentiate)
 _register(
-    "inference", partial(_forward, False), partial(_fake_forward, False), _save, _differentiate
+    "attention_backward", _BACKWARD, _backward, _fake_backward, _save_again, _differentiate_again
 )
-_register("attention_backward", _backward, _fake_backward, _save_again, _differentiate_again)
 
 
 def _kept_scores_of_each(_: Any, axes: Sequence[Any], seeds: Tensor, *rest: Any) -> Any:

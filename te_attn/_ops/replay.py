@@ -6,45 +6,53 @@ Backends agree on everything but which scores they drop. A rerun may well choose
 
 from __future__ import annotations
 
-import threading
-from collections.abc import Hashable
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
 
 import torch
 
-from te_attn._backends.base import Inputs
+from te_attn._operands import PLACES, Operands
 from te_attn._options import Options
 
 MAX_REMEMBERED = 16384
+_SEED = PLACES["seed"]
 
-_lock = threading.Lock()
-_backends: dict[Hashable, str] = {}
-
-
-def _keys(inputs: Inputs, options: Options) -> tuple[Hashable, Hashable]:
-    """The call's identity, then a looser one for a compiled graph, which reruns with a saved seed.
-
-    Checkpoints restore the generator, so its state tells a call from others of the same shape.
-    """
-    q = inputs.q
-    is_diagonal = inputs.q_rows.offsets is inputs.kv_rows.offsets  # the blocks of a ring differ so
-    kind = (options, q.shape, inputs.k.shape, q.device, is_diagonal)
-    if q.is_cpu:
-        return (kind, None if inputs.seed is None else int(inputs.seed[0])), kind
-    if torch.cuda.is_current_stream_capturing():
-        return kind, kind
-    generator = torch.cuda.default_generators[q.get_device()]
-    return (kind, generator.initial_seed(), generator.get_offset()), kind
+# By the kind of call and the generator's state, which checkpoints restore. And by the kind alone,
+# for a compiled graph, which reruns with a saved seed.
+_backends: OrderedDict[Hashable, str] = OrderedDict()
 
 
-def remember(inputs: Inputs, options: Options, backend: str) -> None:
-    with _lock:
-        for key in _keys(inputs, options):
-            _backends.pop(key, None)
+def _kind(operands: Operands, options: Options) -> int:
+    is_diagonal = operands.q_offsets is operands.kv_offsets  # the blocks of a ring differ so
+    key_shape = None if operands.k is None else operands.k.shape
+    return hash((options, operands.q.shape, key_shape, operands.q.device, is_diagonal))
+
+
+def _state_reader(device: torch.device) -> Callable[[Sequence[Any]], Hashable]:
+    if device.type != "cuda":
+        return lambda operands: int(operands[_SEED][0])
+    generator, is_capturing = (
+        torch.cuda.default_generators[device.index],
+        torch.cuda.is_current_stream_capturing,
+    )
+    return lambda _: is_capturing() or (generator.initial_seed(), generator.get_offset())
+
+
+def recorder(operands: Operands, options: Options) -> Callable[[Sequence[Any], str], None]:
+    """A function to call after each run of a plan, with its operands and its backend."""
+    kind, read_state = _kind(operands, options), _state_reader(operands.q.device)
+
+    def record(operands: Sequence[Any], backend: str) -> None:
+        for key in (kind, read_state(operands)), kind:
+            _backends.pop(key, None)  # so that it is the newest
             _backends[key] = backend
         while len(_backends) > MAX_REMEMBERED:
-            del _backends[next(iter(_backends))]
+            _backends.popitem(last=False)
+
+    return record
 
 
-def recall(inputs: Inputs, options: Options) -> str | None:
-    exact, loose = _keys(inputs, options)
-    return _backends.get(exact) or _backends.get(loose)
+def recall(operands: Operands, options: Options) -> str | None:
+    kind, state = _kind(operands, options), _state_reader(operands.q.device)(operands)
+    return _backends.get((kind, state)) or _backends.get(kind)

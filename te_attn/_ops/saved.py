@@ -1,26 +1,45 @@
-"""Guards a backward against saved tensors whose `.data` or storage has been replaced."""
+"""Guards the kernels against tensors whose `.data` or storage has been replaced."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from typing import Any
 
-from te_attn._ops.layout import FLAT_NAMES
+import torch
 
-_NAMES = (*FLAT_NAMES, "out", "lse", "lse_residual")
+from te_attn._operands import TABLE, Operands, Outputs
+from te_attn._ops.layout import Spec, dtype_for
+
+_NAMES = (*TABLE, *Outputs._fields)
 
 
-def describe_saved(tensors: Sequence[Any]) -> list[Any]:
-    return [None if x is None else (x.dtype, x.shape, x.device) for x in tensors]
+def describe(tensors: Sequence[Any]) -> list[Any]:
+    return [None if x is None else (tuple(x.shape), x.dtype, x.device) for x in tensors]
 
 
-def check_saved(tensors: Sequence[Any], described: Sequence[Any]) -> None:
-    for name, now, before in zip(_NAMES, describe_saved(tensors), described, strict=False):
-        if now != before:
-            raise RuntimeError(
-                f"attention's saved {name} was {before} in the forward, and is {now} in the "
-                "backward; expected its data not to be replaced between the two"
-            )
+def describe_specs(specs: Sequence[Spec | None], device: torch.device) -> list[Any]:
+    return [spec and (*spec, device) for spec in specs]
+
+
+def check_unchanged(tensors: Sequence[Any], described: Sequence[Any]) -> None:
+    """`tensors` is the operands and then the results, with None for any that was not saved."""
+    for name, now, before in zip(_NAMES, describe(tensors), described, strict=False):
+        if now is not None and now != before:
+            raise _changed(name, before, now)
+
+
+def check_dtypes(operands: Operands) -> None:
+    """All that can be checked where a compiled graph has saved the operands."""
+    for (name, operand), tensor in zip(TABLE.items(), operands, strict=True):
+        if tensor is not None and tensor.dtype != (dtype := dtype_for(operand, tensor, operands.q)):
+            raise _changed(name, dtype, tensor.dtype)
+
+
+def _changed(name: str, before: object, now: object) -> RuntimeError:
+    return RuntimeError(
+        f"attention's saved {name} was {before} in the forward, and is {now} in the backward; "
+        "expected its data not to be replaced between the two"
+    )
 
 
 def check_storage(tensors: Sequence[Any]) -> None:

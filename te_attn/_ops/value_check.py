@@ -7,7 +7,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from te_attn._backends.base import Inputs, Rows
+from te_attn._operands import Inputs, Rows
 from te_attn._problem import Problem
 
 

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from te_attn._backends.base import Inputs
+from te_attn._operands import Inputs, flatten
+from te_attn._ops.attend import gradient_needs
 from te_attn._options import Options
-from te_attn._parallel.blockwise import gradient_needs
 from te_attn._parallel.group import Group
 
 _OWN_CHOICES = ("backend", "deterministic", "packing", "packed_axis")  # of each rank
@@ -57,7 +57,7 @@ def _describe(inputs: Inputs, options: Options) -> dict[str, str]:
         **{name: _dtype_and_shape(tensor) for name, tensor in tensors.items()},
         **{name: str(None if each is None else each.tolist()) for name, each in lengths.items()},
         **{name: repr(value) for name, value in settings if name not in _OWN_CHOICES},
-        "requires_grad (of any input, of the bias)": str(gradient_needs(inputs)),
+        "requires_grad (of any input, of the bias)": str(gradient_needs(flatten(inputs))),
     }
 
 

@@ -5,17 +5,20 @@ from __future__ import annotations
 import math
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from te_attn import _ops
 from te_attn._arguments.scalars import choice
-from te_attn._backends.base import Inputs
+from te_attn._internals import never_compiled
+from te_attn._operands import TABLE, Inputs, Operands
+from te_attn._ops import layout, views
+from te_attn._ops.attend import gradient_needs
+from te_attn._ops.describe import describe_problem
 from te_attn._ops.higher_order import is_transformed
+from te_attn._ops.steps import draw_seed, with_slopes
 from te_attn._options import Options
 from te_attn._parallel.agreement import check_agreement
 from te_attn._parallel.blocks import Blocks
-from te_attn._parallel.blockwise import attend_blockwise, gradient_needs
+from te_attn._parallel.blockwise import attend_blockwise
 from te_attn._parallel.group import Group, read_groups
 from te_attn._parallel.heads import HeadExchange
 from te_attn._parallel.lengths import check_lengths
@@ -30,41 +33,46 @@ def shard_count(cp_group: Any) -> int:
     return math.prod(group.size for group in read_groups(cp_group))
 
 
-@torch._disable_dynamo  # torch.compiler.disable, without importing the compiler
+@never_compiled
 def attend_sharded(
-    stored: Inputs, options: Options, cp_group: Any, comm_type: Any, record: Record
+    operands: Operands, options: Options, cp_group: Any, comm_type: Any, record: Record
 ) -> tuple[Tensor, None, Tensor | None]:
-    """As `attend_stored`, for this rank's tokens. The max logit is that of all; there is no lse."""
+    """As `attend_checked`, for this rank's tokens, with the max logit of all and no lse."""
     head_group, route = _read_mode(cp_group, comm_type)
-    inputs = _ops.canonical(stored, options)._replace(packed_mask=None)
+    inputs = layout.canonical(with_slopes(operands, options), options)._replace(packed_mask=None)
     options = options._replace(packing="")
-    settings, needs = current_settings(options.backend), gradient_needs(inputs)
+    settings, needs = current_settings(options.backend), gradient_needs(operands)
     if settings.check_values:
         check_agreement(inputs, options, comm_type.lower(), read_groups(cp_group))
-    _refuse_unsupported(inputs, options, head_group.size)
+    _refuse_unsupported(operands, inputs, options, head_group.size)
     ring_size = route.group.size
     likeness = check_lengths(inputs, options.q_format == "thd", head_group.size * ring_size)
     if options.dropout and inputs.seed is None:
-        inputs = inputs._replace(seed=_ops.draw_seed(inputs.q.device))
+        inputs = inputs._replace(seed=draw_seed(inputs.q))
 
     exchange, shaped = None, inputs
     if head_group.size > 1:
         exchange = HeadExchange(head_group, ring_size, inputs, options)
         options, shaped = exchange.options, exchange.scatter(shapes_only=True)
     blocks = Blocks(route.group, shaped, options, likeness) if ring_size > 1 else None
-    calls = [block[:2] for block in blocks.kinds(shaped)] if blocks else [(shaped, options)]
-    for call in calls:  # raises if there is no backend for it
-        choose(_ops.describe_problem(*call, *needs, settings), inputs.q.device, settings)
+    calls = (
+        [(block.inputs, block.options) for block in blocks.kinds(shaped)]
+        if blocks
+        else [(shaped, options)]
+    )
+    for call, own in calls:  # raises if there is no backend for it
+        problem = describe_problem(layout.as_operands(call, own), own, *needs, settings)
+        choose(problem, inputs.q.device, settings)
 
     if exchange:
         inputs = exchange.scatter()
     if blocks:
         out, max_logit = attend_blockwise(inputs, blocks, route, record)
     else:
-        out, _, max_logit = _ops.attend(inputs, options, record)
+        out, _, max_logit = views.differentiable(inputs, options, record)
     if exchange:
         out, max_logit = exchange.collect(out, max_logit)
-    return _ops.merge_heads(out, options.q_format).contiguous(), None, max_logit
+    return layout.merge_heads(out, options.q_format).contiguous(), None, max_logit
 
 
 def _read_mode(cp_group: Any, comm_type: Any) -> tuple[Group, Ring | AllGather]:
@@ -82,7 +90,9 @@ def _read_mode(cp_group: Any, comm_type: Any) -> tuple[Group, Ring | AllGather]:
     return Group(), Ring(groups[0]) if comm_type == "p2p" else AllGather(groups[0])
 
 
-def _refuse_unsupported(inputs: Inputs, options: Options, head_ranks: int) -> None:
+def _refuse_unsupported(
+    operands: Operands, inputs: Inputs, options: Options, head_ranks: int
+) -> None:
     if (heads := inputs.q.shape[2]) % head_ranks:
         raise ValueError(
             f"query_layer has {heads} heads; expected a multiple of the {head_ranks} ranks that "
@@ -93,5 +103,7 @@ def _refuse_unsupported(inputs: Inputs, options: Options, head_ranks: int) -> No
         raise ValueError(
             f"{name} is given with qkv_format 'thd' and a cp_group; expected 'bshd' or 'sbhd'"
         )
-    if is_transformed(inputs):
+    for name in layout.keyword_operands(operands):  # nothing here would shard it
+        raise ValueError(f"cp_group is set; expected None with {TABLE[name].feature}")
+    if is_transformed(operands):
         raise ValueError("cp_group is set; expected None under torch.func and in forward mode")

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from te_attn._backends.base import Inputs, Rows
+from te_attn._operands import Inputs, Rows
 from te_attn._options import Options
 from te_attn._parallel import order
 from te_attn._parallel.group import Group

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from te_attn import _ops
-from te_attn._backends.base import Inputs, Outputs, Rows
-from te_attn._ops import layout
+from te_attn._operands import TABLE, Inputs, Operands, Outputs, Rows, flatten, nest
+from te_attn._ops import layout, views
+from te_attn._ops.attend import gradient_needs, max_logit
 from te_attn._parallel import order
 from te_attn._parallel.blocks import Blocks, half, shard_of
 from te_attn._parallel.merge import Merge
@@ -34,16 +34,13 @@ def attend_blockwise(
         keys = halves_apart(inputs.k, inputs.kv_rows)
         k, v = (tensor.index_select(1, keys) for tensor in (inputs.k, inputs.v))
         inputs = inputs._replace(q=inputs.q.index_select(1, queries), k=k, v=v)
-    call = (blocks, route, record, gradient_needs(inputs))
-    out, max_logit = _Blockwise.apply(call, *layout.flatten(inputs))
-    return out.index_select(1, order.inverse(queries)) if blocks.packed else out, max_logit
+    tensors = flatten(inputs)
+    out, largest = _Blockwise.apply((blocks, route, record, gradient_needs(tensors)), *tensors)
+    return out.index_select(1, order.inverse(queries)) if blocks.packed else out, largest
 
 
-def gradient_needs(inputs: Inputs) -> tuple[bool, bool]:
-    """Whether any tensor needs a gradient, and whether the bias does."""
-    tensors = (inputs.bias, inputs.q, inputs.k, inputs.v, inputs.sink)
-    needs = [torch.is_grad_enabled() and t is not None and t.requires_grad for t in tensors]
-    return any(needs), needs[0]
+def _as_inputs(tensors: Sequence[Tensor | None]) -> Inputs:
+    return nest(dict(zip(TABLE, tensors, strict=True)))
 
 
 class _Blockwise(torch.autograd.Function):
@@ -52,30 +49,35 @@ class _Blockwise(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: Any, *tensors: Tensor | None) -> tuple[Tensor, Tensor | None]:
         blocks, route, record, needs = call
-        inputs = layout.unflatten(tensors)
+        inputs = _as_inputs(tensors)
         merges: dict[int, Merge] = {}
         backends = []
         for source, shard in route.shards(shard_of(inputs)):
             for block in blocks.against(inputs, source, shard):
-                outputs, record.latest = _ops.forward(block.inputs, block.options, *needs)
+                outputs, record.latest = views.forward(block.inputs, block.options, *needs)
                 backends.append(record.latest.backend)
                 if block.q_half in merges:
                     merges[block.q_half].add(outputs)
                 else:
                     merges[block.q_half] = Merge(outputs)
 
-        out = layout.allocate_outputs(inputs, blocks.options)[1].out.detach()  # no longer a view
+        spec = layout.result_specs(inputs, blocks.options, False)[0]
+        assert spec is not None
+        out = layout.split_heads(inputs.q.new_empty(spec.shape), inputs, blocks.options.q_format)
+        out = out.detach()  # no longer a view
         early, late = merges.pop(0).finish(), merges.pop(1).finish()
         half(out, 0).copy_(early.out)
         half(out, 1).copy_(late.out)
         ctx.call, ctx.backends = call, backends
-        ctx.save_for_backward(out, *early[1:3], *late[1:3], *tensors)
+        ctx.save_for_backward(
+            out, early.lse, early.lse_residual, late.lse, late.lse_residual, *tensors
+        )
         if early.row_max is None or late.row_max is None:
             return out, None
         row_max = early.row_max.maximum(late.row_max)
-        max_logit = route.group.maximum(_ops.max_logit(row_max, row_max.dtype)).to(out.dtype)
-        ctx.mark_non_differentiable(max_logit)
-        return out, max_logit
+        largest = route.group.maximum(max_logit(row_max, row_max.dtype)).to(out.dtype)
+        ctx.mark_non_differentiable(largest)
+        return out, largest
 
     @staticmethod
     def backward(ctx: Any, dout: Tensor, _: Tensor | None) -> Any:
@@ -85,8 +87,9 @@ class _Blockwise(torch.autograd.Function):
                 "under cp_comm_type 'p2p', 'all_gather' or 'a2a+p2p'"
             )
         blocks, route, _, (_, needs_bias_grad) = ctx.call
-        saved = ctx.saved_tensors
-        out, statistics, inputs = saved[0], (saved[1:3], saved[3:5]), layout.unflatten(saved[5:])
+        out, early_lse, early_residual, late_lse, late_residual, *tensors = ctx.saved_tensors
+        statistics = (early_lse, early_residual), (late_lse, late_residual)
+        inputs = _as_inputs(tensors)
         wanted = (inputs.q, inputs.bias if needs_bias_grad else None, inputs.sink)
         dq, dbias, dsink = (None if like is None else _wide_zeros(like) for like in wanted)
         backends = iter(ctx.backends)
@@ -99,8 +102,8 @@ class _Blockwise(torch.autograd.Function):
                     lse, residual = statistics[block.q_half]
                     whole = Outputs(half(out, block.q_half), lse, residual)
                     upstream, backend = half(dout, block.q_half), next(backends)
-                    found = _ops.backward(
-                        block.inputs, block.options, whole, upstream, None, backend, needs_bias_grad
+                    found = views.backward(
+                        block.inputs, block.options, whole, upstream, backend, needs_bias_grad
                     )
                     half(dq, block.q_half).add_(found.dq)
                     shares.append((block.kv_half, found.dk, found.dv))
@@ -112,7 +115,7 @@ class _Blockwise(torch.autograd.Function):
 
         # Autograd rounds each of these to its input's dtype.
         dk, dv = route.sums(steps(), inputs.k, inputs.v)
-        return None, dq, dk, dv, dbias, dsink, *[None] * len(layout.FLAT_NAMES[5:])
+        return None, *Operands(q=dq, k=dk, v=dv, bias=dbias, sink=dsink)
 
 
 def _wide_zeros(like: Tensor) -> Tensor:

@@ -6,8 +6,7 @@ import math
 
 from torch import Tensor
 
-from te_attn._backends.base import Inputs, Rows
-from te_attn._ops import with_slopes
+from te_attn._operands import Inputs, Rows
 from te_attn._options import Options
 from te_attn._parallel import order
 from te_attn._parallel.group import Group
@@ -17,7 +16,7 @@ class HeadExchange:
     """Among consecutive ranks, whose tokens together are one shard for `ring_size` ranks."""
 
     def __init__(self, group: Group, ring_size: int, inputs: Inputs, options: Options) -> None:
-        self.group, self.inputs = group, with_slopes(inputs, options)
+        self.group, self.inputs = group, inputs
         share = inputs.q.shape[2] // group.size
         self.heads = slice(group.rank * share, (group.rank + 1) * share)
         self.options = options._replace(head_offset=options.head_offset + self.heads.start)

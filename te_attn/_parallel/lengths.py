@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from te_attn._backends.base import Inputs, Rows
+from te_attn._internals import count_changes
+from te_attn._operands import Inputs, Rows
 
 
 class Likeness(NamedTuple):
@@ -26,11 +27,14 @@ def check_lengths(inputs: Inputs, packed: bool, ranks: int) -> Likeness:
     q_rows, kv_rows = inputs.q_rows, inputs.kv_rows
     if q_rows.padding is not None or kv_rows.padding is not None:
         likeness = _compare(inputs, packed, ranks)
-        return likeness._replace(real_length=likeness.real_length and q_rows is kv_rows)
-    tensors = (*q_rows[:2], *kv_rows[:2])
+        is_one_mask = q_rows.padding is kv_rows.padding
+        return likeness._replace(real_length=likeness.real_length and is_one_mask)
+    tensors = (q_rows.cu_seqlens, q_rows.starts, kv_rows.cu_seqlens, kv_rows.starts)
     if any(tensor is not None and (tensor.is_cpu or tensor.is_inference()) for tensor in tensors):
         return _compare(inputs, packed, ranks)
-    versions = [None if tensor is None else (id(tensor), tensor._version) for tensor in tensors]
+    versions = [
+        None if tensor is None else (id(tensor), count_changes(tensor)) for tensor in tensors
+    ]
     key, latest = (versions, inputs.q.shape[:2], inputs.k.shape[1], packed, ranks), _latest
     if latest[1] != key:  # the tensors are held so that no other can take their ids
         latest = _latest = (tensors, key, _compare(inputs, packed, ranks))

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from te_attn import _extension
-from te_attn._backends.base import Outputs
+from te_attn._operands import Outputs
 
 _MOST_WAITING = 4  # kMostBlocks in csrc/unfused/blend.h
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from te_attn._backends.base import Rows
+from te_attn._operands import Rows
 
 
 def chunks_of(rank: int, ranks: int) -> tuple[int, int]:

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import threading
+from dataclasses import replace
 from functools import lru_cache
+from typing import Any
 
 import torch
 
 from te_attn import _extension
-from te_attn._backends.base import PlanError
+from te_attn._capabilities import PlanError, all_refusals
 from te_attn._device import Device
 from te_attn._problem import Problem
+from te_attn._rules import BACKENDS
 from te_attn._selection import log, tuning
 from te_attn._selection.selector import NoBackendError, Selection, select
 from te_attn._selection.settings import SWITCHES, Settings
@@ -18,7 +21,7 @@ from te_attn._warn import warn
 
 MAX_REMEMBERED = 1024
 
-revision = object()  # replaced whenever a choice may have changed
+dependents: list[dict[Any, Any]] = []  # caches of plans, emptied whenever a choice may change
 
 _lock = threading.Lock()
 _failures: dict[tuple[Problem, torch.device], tuple[tuple[str, str], ...]] = {}
@@ -66,11 +69,25 @@ def choose_again(
     return selection
 
 
+def holds_for_like_lengths(selection: Selection, device: torch.device, settings: Settings) -> bool:
+    """Whether flash, which reads the key length as it runs, gets all of `like_key_lengths`."""
+    problem, lengths = selection.problem, selection.problem.like_key_lengths
+    if not lengths or selection.backend != "flash" or problem.is_empty:
+        return False
+    if not settings.forced and (settings.autotune or BACKENDS.keys() != SWITCHES.keys()):
+        return False  # a timing or a registered backend's rule may depend on the exact length
+    description = _extension.describe(device)
+    ends = [replace(problem, seq_kv=length) for length in (lengths[0], lengths[-1])]
+    if not settings.forced and any(tuning.recall(end, description) for end in ends):
+        return False
+    return not any(all_refusals(BACKENDS["flash"], end, description) for end in ends)
+
+
 def revise() -> None:
     """Make every choice anew: after tuning, a failed plan, or a change of the backends."""
-    global revision
     choose.cache_clear()
-    revision = object()
+    for dependent in dependents:
+        dependent.clear()
 
 
 def reset() -> None:

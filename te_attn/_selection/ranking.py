@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 
-from te_attn._backends.fused.geometry import pads_packed_gradients
 from te_attn._device import Device
 from te_attn._problem import Problem
+from te_attn._rules.fused_geometry import pads_packed_gradients
 from te_attn._selection import measured
 from te_attn._selection.traits import Traits, count_scores, has_changing_lengths
 

@@ -6,9 +6,10 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from te_attn._backends import BACKENDS
+from te_attn._capabilities import all_refusals
 from te_attn._device import Device, made_up_device, parts_for
 from te_attn._problem import Problem
+from te_attn._rules import BACKENDS
 from te_attn._selection.settings import SWITCHES, Settings
 
 
@@ -34,7 +35,7 @@ def remedies(backend: str, problem: Problem, device: Device, settings: Settings)
 def _accepts(backend: str, problem: Problem, device: Device, changes: Iterable[_Remedy]) -> bool:
     for change in changes:
         problem, device = replace(problem, **change.problem), replace(device, **change.device)
-    return not BACKENDS[backend].refusals(problem, device)
+    return not all_refusals(BACKENDS[backend], problem, device)
 
 
 def _candidates(problem: Problem, device: Device) -> list[_Remedy]:

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from te_attn._backends import BACKENDS
+from te_attn._capabilities import all_refusals
 from te_attn._device import Device
 from te_attn._problem import Problem
+from te_attn._rules import BACKENDS
 from te_attn._selection import ranking
 from te_attn._selection.settings import SWITCHES, Settings
 
@@ -57,7 +58,7 @@ def _refusals(name: str, problem: Problem, device: Device, settings: Settings) -
         reasons.append(f"{SWITCHES[name]}=0")
     if problem.higher_order and name != "unfused":
         reasons.append("torch.func, forward mode and second derivatives need the unfused backend")
-    return reasons + BACKENDS[name].refusals(problem, device)
+    return reasons + all_refusals(BACKENDS[name], problem, device)
 
 
 def _rank(

@@ -9,10 +9,8 @@ from contextvars import ContextVar
 from functools import lru_cache
 from typing import NamedTuple
 
-import torch
-
-from te_attn._backends import BACKENDS
-from te_attn._environment import reader
+from te_attn._internals import in_backward, value_for_backward
+from te_attn._rules import BACKENDS
 
 SWITCHES = {"flash": "NVTE_FLASH_ATTN", "fused": "NVTE_FUSED_ATTN", "unfused": "NVTE_UNFUSED_ATTN"}
 _DEFAULTS = dict.fromkeys(SWITCHES.values(), 1) | {
@@ -22,8 +20,6 @@ _DEFAULTS = dict.fromkeys(SWITCHES.values(), 1) | {
     "TE_ATTN_CHECK": 0,
     "TE_ATTN_AUTOTUNE": 0,
 }
-VARIABLES = tuple(_DEFAULTS)
-_read_variables = reader(VARIABLES)
 
 _override: ContextVar[str | None] = ContextVar("te_attn_backend", default=None)
 
@@ -43,24 +39,16 @@ class Settings(NamedTuple):
 
 def current_settings(backend: str | None = None) -> Settings:
     """The settings at this moment, for a call that names `backend`."""
-    return _parse(current_override() or backend, _read_variables())
-
-
-def in_backward() -> bool:
-    """Whether a backward pass is running, so that a forward is a checkpoint's rerun."""
-    return torch._C._current_graph_task_id() != -1
+    return _parse(current_override() or backend, tuple(map(os.environ.get, _DEFAULTS)))
 
 
 def current_override() -> str | None:
     name = _override.get()
-    if name is None and in_backward() and torch._C._is_key_in_tls("context"):
-        # On autograd's own threads, recent torch offers the context that called backward().
-        return torch._C._get_obj_in_tls("context").get(_override)
-    return name
+    return value_for_backward(_override) if name is None and in_backward() else name
 
 
 @lru_cache(maxsize=64)
-def _parse(forced: str | None, values: tuple[str | bytes | None, ...]) -> Settings:
+def _parse(forced: str | None, values: tuple[str | None, ...]) -> Settings:
     number = {name: _integer(name, value) for name, value in zip(_DEFAULTS, values, strict=True)}
     return Settings(
         forced=forced,
@@ -72,15 +60,13 @@ def _parse(forced: str | None, values: tuple[str | bytes | None, ...]) -> Settin
     )
 
 
-def _integer(name: str, value: str | bytes | None) -> int:
+def _integer(name: str, value: str | None) -> int:
     if not value:
         return _DEFAULTS[name]
     try:
         return int(value)
     except ValueError:
-        raise ValueError(
-            f"{name} is {os.fsdecode(value)!r}; expected an integer such as 0 or 1"
-        ) from None
+        raise ValueError(f"{name} is {value!r}; expected an integer such as 0 or 1") from None
 
 
 def backend_name(argument: str, name: object) -> str | None:

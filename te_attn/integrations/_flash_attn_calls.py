@@ -9,12 +9,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from te_attn._arguments.inputs import read_inputs
-from te_attn._arguments.options import read_options
-from te_attn._arguments.qkv import read_qkv
+from te_attn._arguments.call import Checked, check_call
 from te_attn._arguments.scalars import tensor
-from te_attn._backends.base import Inputs
-from te_attn._ops import Options, attend_stored
+from te_attn._ops.attend import attend_checked, prepared_operands
 from te_attn.integrations._band import CAUSAL, Band
 from te_attn.integrations._scalars import flag, number
 
@@ -87,53 +84,20 @@ def check_caches(k: Tensor, v: Tensor, q: Tensor) -> None:
 class CacheCall(NamedTuple):
     """`te_attn.attention` in two steps, checking and running, with pages as an option."""
 
-    inputs: Inputs
-    options: Options
+    call: Checked
 
     @classmethod
     def checked(
         cls, q: Tensor, k: Tensor, v: Tensor, table: Tensor | None, **keywords: Any
     ) -> CacheCall:
         """With a table, k and v are [pages, page size, heads, d]."""
-        options = read_options(
-            keywords["qkv_format"],
-            keywords["attn_mask_type"],
-            keywords["window_size"],
-            keywords["bottom_right_diagonal"],
-            keywords["core_attention_bias_type"],
-            keywords.get("attention_dropout", 0.0),
-            keywords["softmax_scale"],
-            keywords["softcap"],
-            keywords["return_lse"],
-            False,
-            False,
-            None,
-        )
-        plain = [k, v]
-        if table is not None:
-            # For the checks, one repeated token takes the shape that unpaged caches would have.
-            capacity = table.size(1) * k.size(1)
-            rows = (capacity,) if options.q_format == "thd" else (len(q), capacity)
-            plain = [cache[0, 0].expand(*rows, -1, -1) for cache in plain]
-        *_, sizes, options = read_qkv(q, plain[0], plain[1], None, None, -3, options)
-        inputs, options = read_inputs(
-            (q, k, v),
-            sizes,
-            options,
-            attention_mask=keywords.get("attention_mask"),
-            is_self=False,
-            lengths=(keywords.get("cu_seqlens_q"), keywords.get("cu_seqlens_kv"), None, None),
-            max_seqlens=(keywords.get("max_seqlen_q"), None),
-            bias=None,
-            slopes=keywords["alibi_slopes"],
-            sink=None,
-        )
-        if table is None:
-            return cls(inputs, options)
-        return cls(inputs._replace(page_table=table), options._replace(kv_format="paged"))
+        tensors = {"query_layer": q, "key_layer": k, "value_layer": v, "page_table": table}
+        call = check_call(keywords | {"attention_type": "cross"}, tensors)
+        return cls(call._replace(changes={}))  # autocast would copy the whole cache
 
     def run(self) -> Any:
-        out, lse, _ = attend_stored(self.inputs, self.options)
-        if not self.options.return_lse:
+        operands, options = prepared_operands(self.call, None)
+        out, lse, _ = attend_checked(operands, options)
+        if not options.return_lse:
             return out
-        return out, lse[0] if self.options.q_format == "thd" else lse
+        return out, lse[0] if options.q_format == "thd" else lse

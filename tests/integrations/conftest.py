@@ -3,8 +3,7 @@
 import pytest
 import torch
 
-from te_attn._backends import BACKENDS
-from te_attn._ops import forms
+from harness.intercept import before_pass
 
 
 @pytest.fixture(scope="session")
@@ -46,16 +45,7 @@ def assert_near(dtype):
 def problems(monkeypatch):
     """Every problem that a backend runs forward. None may fall to unfused."""
     seen = []
-    forms.forget()  # a call of a known form would not pass through its backend's forward
-
-    def recording(name, forward):
-        def record(problem, *rest):
-            assert name != "unfused", problem
-            seen.append(problem)
-            return forward(problem, *rest)
-
-        return record
-
-    for name, backend in BACKENDS.items():
-        monkeypatch.setattr(backend, "forward", recording(name, backend.forward))
+    for name in ("flash", "fused"):
+        before_pass(monkeypatch, name, "forward", seen.append)
+    before_pass(monkeypatch, "unfused", "forward", lambda problem: pytest.fail(f"slow: {problem}"))
     return seen

@@ -2,6 +2,7 @@
 // not depend on the number of threads.
 #include <cmath>
 
+#include "flash/cpu/padding.h"
 #include "flash/cpu/score_gradients.h"
 #include "flash/cpu/threads.h"
 
@@ -139,6 +140,7 @@ std::vector<Task> divide(const Call& call) {
 void backward(const Call& call, const Tensor& dout, const Tensor& dlse,
               const Gradients& gradients) {
   const Backward arguments{call, dout, dlse, gradients};
+  fill_padded_gradients(call, gradients);
   run_tasks<BackwardWorker>(call.threads, divide(call), arguments);
   if (gradients.dbias) write_bias_gradient(arguments);
   if (gradients.dsink) write_sink_gradient(arguments);

@@ -103,7 +103,6 @@ struct Call {
   Span real_span(const Extent& extent, const Rows& rows, int batch, int score_axis) const;
 };
 
-// Neither writes the rows that lengths or a padding mask hide: the caller fills those.
 void forward(const Call& call);
 void backward(const Call& call, const Tensor& dout, const Tensor& dlse, const Gradients& gradients);
 

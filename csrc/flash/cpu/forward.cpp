@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "flash/cpu/padding.h"
 #include "flash/cpu/scorer.h"
 #include "flash/cpu/threads.h"
 
@@ -80,6 +81,7 @@ class ForwardWorker {
 }  // namespace
 
 void forward(const Call& call) {
+  fill_padded_outputs(call);
   run_tasks<ForwardWorker>(call.threads, call.query_blocks(), call);
 }
 

@@ -8,20 +8,18 @@ import torch
 from torch import Tensor
 
 from te_attn import _extension
-from te_attn._backends.base import Backend, Gradients, Inputs, Outputs
+from te_attn._backends.base import Backend
 from te_attn._backends.fused.bias import add_bias, collect_bias_gradient
 from te_attn._backends.fused.call import Call
-from te_attn._backends.fused.geometry import has_bias_operand
-from te_attn._backends.fused.rules import RULES
+from te_attn._operands import Gradients, Inputs, Outputs
 from te_attn._problem import Problem
+from te_attn._rules.fused import FusedCapabilities
+from te_attn._rules.fused_geometry import has_bias_operand
 from te_attn._warn import warn
 
 
-class FusedBackend(Backend):
+class FusedBackend(FusedCapabilities, Backend):
     """cuDNN's fused attention. A plain dense problem is one cuDNN call and nothing else."""
-
-    name = "fused"
-    rules = RULES
 
     def forward(self, problem: Problem, inputs: Inputs, outputs: Outputs) -> None:
         if problem.dropout:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from te_attn import _extension
 from te_attn._backends.fused.call import Call
-from te_attn._backends.fused.geometry import aligned_keys
+from te_attn._rules.fused_geometry import aligned_keys
 
 
 def add_bias(call: Call, *, backward: bool = False, with_gradient: bool = False) -> None:

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from te_attn import _extension
-from te_attn._backends.base import Inputs
 from te_attn._backends.fused import plans
-from te_attn._backends.fused.geometry import geometry_of, may_have_dead_rows
+from te_attn._operands import Inputs
 from te_attn._problem import Problem
+from te_attn._rules.fused_geometry import geometry_of, may_have_dead_rows
 
 ALIGNMENT = 16  # bytes
 

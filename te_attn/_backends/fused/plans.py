@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from te_attn import _extension
-from te_attn._backends.base import PlanError
-from te_attn._backends.fused.geometry import Geometry
+from te_attn._capabilities import PlanError
+from te_attn._rules.fused_geometry import Geometry
 
 MOST_PLANS = 256
 

@@ -11,8 +11,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from te_attn._backends.base import Inputs, Rows
 from te_attn._backends.unfused.passes import rounds_float32_products
+from te_attn._operands import Inputs, Rows
 from te_attn._options import Options
 
 
@@ -57,7 +57,7 @@ def _side(
 
 def composite_attention(inputs: Inputs, options: Options) -> tuple[Tensor, Tensor, Tensor]:
     """The output, lse and row maxima."""
-    q, k, v, q_rows, kv_rows = inputs[:5]
+    q, k, v, q_rows, kv_rows = inputs.q, inputs.k, inputs.v, inputs.q_rows, inputs.kv_rows
     if inputs.page_table is not None:
         k, v = k[inputs.page_table].flatten(1, 2), v[inputs.page_table].flatten(1, 2)
     packed_q, packed_kv = options.q_format == "thd", options.kv_format == "thd"

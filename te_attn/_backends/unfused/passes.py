@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from te_attn import _extension
-from te_attn._backends.base import Gradients, Inputs, Outputs
 from te_attn._backends.unfused.tiling import Group, Tiling, add_rows
+from te_attn._internals import constant_when_compiled
+from te_attn._operands import Gradients, Inputs, Outputs
 from te_attn._problem import Problem
-from te_attn._warn import constant_when_compiled
 
 # Whether this torch can multiply half-precision matrices into a float32 result.
 _WIDE_PRODUCTS = "dtype" in torch.ops.aten.bmm.overloads()

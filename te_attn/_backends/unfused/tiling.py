@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from te_attn._backends.base import Inputs, Rows
+from te_attn._operands import Inputs, Rows
 from te_attn._problem import Problem
 
 # The most elements in one block of scores, and in one group's keys, wherever there is a choice.

@@ -1,4 +1,4 @@
-"""A call of a known form skips the checks. What was called before must never change an outcome."""
+"""A call with a known key skips the checks. What was called before must never change an outcome."""
 
 import contextlib
 import gc
@@ -11,8 +11,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import te_attn
 from harness import targets
-from te_attn import _functional, _layer, backends
-from te_attn._ops import forms
+from te_attn import backends
+from te_attn._arguments import call as checked_call
+from te_attn._ops import cache
 
 every_flash = targets.on([targets.FLASH_CPU, targets.SM90])
 
@@ -36,11 +37,11 @@ def assert_independent(one, other):
     """Each has an outcome of its own, and the same after the other as alone."""
     alone = {}
     for call in (one, other):
-        forms.forget()
+        cache.entries.clear()
         alone[call] = outcome(call)
     assert alone[one] != alone[other]
     for earlier, later in ((one, other), (other, one)):
-        forms.forget()
+        cache.entries.clear()
         assert outcome(earlier) == outcome(earlier) == alone[earlier]
         assert outcome(later) == alone[later]
 
@@ -49,10 +50,8 @@ def assert_independent(one, other):
 def checks(monkeypatch):
     """Lists the calls whose tensors are checked."""
     calls = []
-    for module in (_functional, _layer):
-        read = module.read_qkv
-        monkeypatch.setattr(module, "read_qkv", lambda *a, read=read: calls.append(1) or read(*a))
-    forms.forget()
+    read = checked_call.read_qkv
+    monkeypatch.setattr(checked_call, "read_qkv", lambda *a: calls.append(1) or read(*a))
     return calls
 
 
@@ -146,7 +145,7 @@ CHANGES = {
 
 @every_flash
 @pytest.mark.parametrize("change", CHANGES)
-def test_call_of_another_form_is_not_mistaken_for_a_known_one(target, change):
+def test_call_with_other_arguments_is_not_mistaken_for_a_known_one(target, change):
     qkv = tensors(target)
     with target.active():
         for attend in (te_attn.attention, te_attn.DotProductAttention(4, 64)):
@@ -276,13 +275,130 @@ def test_known_call_follows_the_demand_for_determinism():
 
 
 def test_cache_is_bounded_and_holds_nothing_of_the_caller(monkeypatch):
-    monkeypatch.setattr(forms, "MAX_REMEMBERED", 10)
-    forms.forget()
+    monkeypatch.setattr(cache, "MAX_ENTRIES", 10)
+    cache.entries.clear()
     module, (q, k, v) = te_attn.DotProductAttention(4, 64), tensors(targets.FLASH_CPU)
     for length in range(1, 17):
         module(q, k[:length], v[:length]).sum().backward()
-    assert 0 < len(forms.known) <= 10
+    assert 0 < len(cache.entries) <= 10
     references = [weakref.ref(thing) for thing in (module, q, k, v)]
     del module, q, k, v
     gc.collect()
     assert not any(reference() is not None for reference in references)
+
+
+def ints(target, *values):
+    return torch.tensor(values, device=target.device)
+
+
+def bools(target, *shape):
+    return torch.rand(shape, device=target.device) < 0.3
+
+
+KINDS = {
+    "dropout": lambda _: {"attention_dropout": 0.2},
+    "padding mask": lambda t: {
+        "attn_mask_type": "padding",
+        "attention_mask": bools(t, 2, 1, 1, 16),
+    },
+    "pair of masks": lambda t: {
+        "attn_mask_type": "padding",
+        "attention_mask": [bools(t, 2, 32)[:, ::2], bools(t, 2, 16)],
+    },
+    "int64 lengths": lambda t: {"cu_seqlens_q": ints(t, 0, 9, 25)},
+    "2-D mask": lambda t: {"attn_mask_type": "arbitrary", "attention_mask": bools(t, 16, 16)},
+    "prepared mask": lambda t: {
+        "attn_mask_type": "arbitrary",
+        "attention_mask": te_attn.prepare_mask(bools(t, 16, 16)),
+    },
+    "default slopes": lambda _: {"core_attention_bias_type": "alibi"},
+    "given slopes": lambda t: {
+        "core_attention_bias_type": "alibi",
+        "alibi_slopes": torch.rand(4, device=t.device).half(),
+    },
+    "sink": lambda t: {"softmax_offset": torch.randn(4, device=t.device).bfloat16()},
+}
+
+
+@every_flash
+@pytest.mark.parametrize("kind", KINDS)
+def test_every_kind_of_call_is_checked_once(target, checks, kind):
+    def step(seed):
+        torch.manual_seed(seed)
+        qkv = tensors(target, torch.float32, seed)
+        with torch.autocast(target.device, torch.bfloat16):
+            out = te_attn.attention(*qkv, **KINDS[kind](target))
+        return out, *torch.autograd.grad(out.square().sum(), qkv)
+
+    with target.active(deterministic=True):
+        assert_independent(lambda: step(0), lambda: step(1))
+    assert len(checks) == 4
+
+
+def decoding_step(target, length, masking, tensor_format="bshd", heads=4):
+    torch.manual_seed(length)
+    q, k, v = (
+        torch.randn(2, rows, heads, 64, device=target.device).bfloat16()
+        for rows in (1, length, length)
+    )
+    keywords = {
+        "none": {"attn_mask_type": "causal_bottom_right", "window_size": (40, 0)},
+        "padding": {"attn_mask_type": "padding", "attention_mask": bools(target, 2, 1, 1, length)},
+        "mask": {"attn_mask_type": "arbitrary", "attention_mask": bools(target, 1, length)},
+        "bias": {
+            "attn_mask_type": "no_mask",
+            "core_attention_bias_type": "post_scale_bias",
+            "core_attention_bias": torch.randn(2, 1, 1, length, device=target.device),
+        },
+    }[masking]
+    qkv = [x.transpose(0, 1) if tensor_format == "sbhd" else x for x in (q, k, v)]
+    return qkv, keywords | {"qkv_format": tensor_format}
+
+
+@every_flash
+@pytest.mark.parametrize("tensor_format", ["bshd", "sbhd"])
+@pytest.mark.parametrize("masking", ["none", "padding", "mask", "bias"])
+def test_decoding_steps_share_plans_and_give_their_own_bits(target, checks, masking, tensor_format):
+    module, lengths = te_attn.DotProductAttention(4, 64), [*range(60, 135), 2047, 2048, 4095, 2049]
+
+    def step(length):
+        qkv, keywords = decoding_step(target, length, masking, tensor_format)
+        return module(*qkv, **keywords), module.last_selection.problem
+
+    with target.active():
+        warm = [step(length) for length in lengths]
+        assert len(checks) == 5  # one for each power of two
+        for length, (out, problem) in zip(lengths, warm, strict=True):
+            cache.entries.clear()
+            cold, its_problem = step(length)
+            assert torch.equal(out, cold) and problem == its_problem and problem.seq_kv == length
+
+
+def test_size_that_only_equalled_the_key_length_is_still_checked():
+    def step(length, sinks, values):
+        (q, k, v), keywords = decoding_step(targets.FLASH_CPU, length, "none", heads=9)
+        return te_attn.attention(q, k, v[:, :values], softmax_offset=torch.ones(sinks), **keywords)
+
+    step(9, 9, 9)
+    for _ in range(2):
+        with pytest.raises(ValueError, match="softmax_offset has shape"):
+            step(10, 10, 10)
+        with pytest.raises(ValueError, match="value_layer has shape"):
+            step(10, 9, 9)
+        step(11, 9, 11)
+
+
+def test_registered_backend_is_asked_about_each_key_length():
+    class OnlyTen(Ones):
+        rules = (lambda problem, _: None if problem.seq_kv == 10 else "it takes 10 keys",)
+
+    module, chosen = te_attn.DotProductAttention(4, 64), []
+    backends.register(OnlyTen())
+    try:
+        for length in (9, 10, 11):
+            qkv, keywords = decoding_step(targets.FLASH_CPU, length, "none")
+            module(*qkv, **keywords)
+            chosen.append(module.last_selection.backend)
+    finally:
+        backends.unregister("ones")
+    assert chosen == ["flash", "ones", "flash"]

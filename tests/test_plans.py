@@ -1,8 +1,7 @@
-"""A call of a known form skips most of the Python path, and must give the same results."""
+"""A plan is made once and runs on any tensors like those that it was made for."""
 
 import subprocess
 import sys
-from functools import partial
 from pathlib import Path
 
 import pytest
@@ -11,8 +10,8 @@ from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
 import te_attn
 from harness import Case, check, packed, targets
-from te_attn._ops import forms, repeat
-from te_attn._selection import current_settings
+from te_attn._ops import cache
+from te_attn._ops.plan import Plan
 
 every_flash = targets.on([targets.FLASH_CPU, *targets.FLASH_FAMILIES])
 LENGTHS = {"lengths_q": (24, 9), "lengths_kv": (24, 9)}
@@ -32,34 +31,32 @@ PADDED = [
 
 
 @pytest.fixture
-def slow_passes(monkeypatch):
-    """Lists the passes that take the whole path, but for the harness's own, on unfused."""
-    passes = []
+def new_plans(monkeypatch):
+    """Lists the plans that are made, but for the harness's own, on unfused."""
+    plans, make = [], Plan.__init__
 
-    def listed(run, *arguments):
-        if current_settings().forced != "unfused":
-            passes.append(run)
-        return run(*arguments)
+    def listed(plan, selection, *arguments, **keywords):
+        make(plan, selection, *arguments, **keywords)
+        plans.extend([plan] * (selection.backend != "unfused"))
 
-    for name in ("run_forward", "run_backward"):
-        monkeypatch.setattr(repeat, name, partial(listed, getattr(repeat, name)))
-    forms.forget()
-    return passes
+    monkeypatch.setattr(Plan, "__init__", listed)
+    return plans
 
 
 @every_flash
-def test_second_call_is_repeated_at_its_own_addresses(target, slow_passes):
+def test_second_call_runs_the_first_ones_plans_at_its_own_addresses(target, new_plans):
     held = []
 
     def attention(*arguments, **keywords):
         held.append((arguments, keywords, results := te_attn.attention(*arguments, **keywords)))
         return results
 
-    for case in UNPADDED + PADDED * target.is_gpu:
+    for case in UNPADDED + PADDED:
         check(case, target, attention=attention)
-        slow_passes.clear()
+        assert new_plans
+        new_plans.clear()
         check(case.but(seed=1), target, attention=attention)
-        assert not slow_passes, case
+        assert not new_plans, case
 
 
 @every_flash
@@ -76,13 +73,13 @@ def test_calls_that_need_more_than_a_launch_are_right_again(target):
 
 
 @every_flash
-def test_tensors_that_shared_an_address_may_part(target, slow_passes):
+def test_tensors_that_shared_an_address_may_part(target, new_plans):
     q, k, v = torch.randn(3, 16, 2, 4, 64, device=target.device).bfloat16()
     with target.active():
         expected = te_attn.attention(q, k, v)
-        forms.forget()
+        cache.entries.clear()
         te_attn.attention(k[:], k[:], k[:])
-        assert torch.equal(te_attn.attention(q, k, v), expected) and len(slow_passes) == 2
+        assert torch.equal(te_attn.attention(q, k, v), expected) and len(new_plans) == 2
 
 
 @every_flash
@@ -101,7 +98,7 @@ def test_saved_tensors_may_come_back_with_other_strides(target):
 
 
 @pytest.mark.parametrize("first", ["flash", "unfused"])
-def test_rerun_with_dropout_keeps_its_first_backend_though_its_form_is_known(monkeypatch, first):
+def test_rerun_with_dropout_keeps_its_first_backend_though_a_plan_is_cached(monkeypatch, first):
     targets.FLASH_CPU.require()
     module = te_attn.DotProductAttention(4, 8, attention_dropout=0.3)
     qkv = torch.randn(3, 5, 2, 4, 8, requires_grad=True)
@@ -117,7 +114,7 @@ def test_rerun_with_dropout_keeps_its_first_backend_though_its_form_is_known(mon
     assert module.last_selection.backend == first
 
 
-def test_known_form_still_follows_the_environment(monkeypatch):
+def test_known_call_still_follows_the_environment(monkeypatch):
     targets.FLASH_CPU.require()
     module, qkv = te_attn.DotProductAttention(4, 8), torch.randn(3, 5, 2, 4, 8)
     for switch, backend in ("1", "flash"), ("1", "flash"), ("0", "unfused"), ("1", "flash"):
@@ -134,7 +131,7 @@ def test_torch_without_the_dlpack_interface_is_read_through_attributes():
         "import sys, pytest, torch; torch.Tensor.__dlpack_c_exchange_api__ = None;"
         "sys.exit(pytest.main(sys.argv[1:]))"
     )
-    files = [__file__, str(Path(__file__).with_name("test_shortcut.py"))]
+    files = [__file__, str(Path(__file__).with_name("test_cache_key.py"))]
     options = ["-q", "-p", "no:cacheprovider", "-m", "not gpu", "-k", "not dlpack"]
     run = subprocess.run(
         [sys.executable, "-c", script, *files, *options], capture_output=True, text=True

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from te_attn._backends.base import Rule
-from te_attn._backends.fused import geometry
-from te_attn._backends.fused.errata import ERRATA
-from te_attn._backends.rules import not_built
+from te_attn._capabilities import Capabilities, Rule
 from te_attn._device import Device
 from te_attn._problem import Problem
+from te_attn._rules import fused_geometry as geometry
+from te_attn._rules.common import not_built
+from te_attn._rules.fused_errata import ERRATA
 
 OLDEST_CUDNN = 91002
 MOST_SCRATCH_BYTES = 8 * 2**30
@@ -206,3 +206,8 @@ RULES: tuple[Rule, ...] = (
     custom_scores,
     *ERRATA,
 )
+
+
+class FusedCapabilities(Capabilities):
+    name = "fused"
+    rules = RULES

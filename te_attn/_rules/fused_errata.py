@@ -5,7 +5,7 @@ Most need a GPU or a release that the tests have not run on. docs/cudnn.md gives
 
 from __future__ import annotations
 
-from te_attn._backends.base import Rule
+from te_attn._capabilities import Rule
 from te_attn._device import Device
 from te_attn._problem import Problem
 
