@@ -18,8 +18,8 @@ import torch
 from torch import Tensor
 
 import te_attn
-from te_attn._parallel.group import Group
-from te_attn._timing import synchronize
+from te_attn._torch.parallel.group import Group
+from te_attn._torch.timing import synchronize
 
 HEADS, KV_HEADS, HEAD_SIZE = 32, 8, 128  # Llama 3 8B
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -46,7 +46,7 @@ def step(inputs: list[Tensor], group: LoneRank, train: bool) -> None:
     module = te_attn.DotProductAttention(
         HEADS, HEAD_SIZE, KV_HEADS, qkv_format="bshd", cp_group=group
     )
-    with mock.patch("te_attn._parallel.attend.read_groups", return_value=[group]):
+    with mock.patch("te_attn._torch.parallel.attend.read_groups", return_value=[group]):
         with torch.set_grad_enabled(train):
             out = module(*qkv)
         if train:

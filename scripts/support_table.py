@@ -7,9 +7,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from te_attn._device import Device, made_up_device
-from te_attn._problem import Problem
-from te_attn._rules import BACKENDS
+from te_attn._core.device import Device, made_up_device
+from te_attn._core.problem import Problem
+from te_attn._core.rules import BACKENDS
 
 PAGE = Path(__file__).parents[1] / "docs/backends.md"
 _TABLE = re.compile(r"^\| Call \|.*?\n(?=\n)", re.MULTILINE | re.DOTALL)

@@ -4,16 +4,15 @@ from __future__ import annotations
 
 from functools import partial
 
-from te_attn._backends import PLANNERS
-from te_attn._backends.base import Backend
-from te_attn._backends.base import LaunchOnViews
-from te_attn._capabilities import PlanError
-from te_attn._device import Device
-from te_attn._operands import Gradients, Inputs, Outputs, Rows
-from te_attn._problem import Problem
-from te_attn._rules import BACKENDS
-from te_attn._selection import revise
-from te_attn._selection.settings import SWITCHES
+from te_attn._core.capabilities import PlanError
+from te_attn._core.device import Device
+from te_attn._core.operands import Gradients, Inputs, Outputs, Rows
+from te_attn._core.problem import Problem
+from te_attn._core.rules import BACKENDS
+from te_attn._core.selection.settings import SWITCHES
+from te_attn._torch.backends import PLANNERS
+from te_attn._torch.backends.base import Backend, LaunchOnViews
+from te_attn._torch.selection.choices import revise
 
 __all__ = [
     "Backend",

@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from te_attn._arguments import rows, scalars
-from te_attn._parallel import lengths, order
-from te_attn._parallel.group import read_groups
+from te_attn._torch.arguments import rows, scalars
+from te_attn._torch.parallel import lengths, order
+from te_attn._torch.parallel.group import read_groups
 
 __all__ = ["gather", "indices", "pad", "shard"]
 

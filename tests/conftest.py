@@ -9,7 +9,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from harness import watchdog
-from te_attn._ops import cache
+from te_attn._torch.op import cache
 
 settings.register_profile(
     "te_attn",

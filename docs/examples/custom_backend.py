@@ -6,22 +6,6 @@ import te_attn
 from te_attn.backends import Backend
 
 
-def is_plain(problem, device):
-    # A backend must refuse whatever it does not compute: nothing else guards the result.
-    features = {
-        "masks": problem.mask_type != "no_mask" or problem.window != (-1, -1),
-        "padding": problem.padding != "none",
-        "biases": problem.bias_type != "no_bias",
-        "grouped heads": problem.kv_heads != problem.heads,
-        "softcap": problem.softcap,
-        "sinks": problem.has_sink,
-        "dropout": problem.dropout,
-        "max logit": problem.returns_max_logit,
-    }
-    missing = [name for name, is_used in features.items() if is_used]
-    return f"it has no {', '.join(missing)}" if missing else None
-
-
 def is_float32(problem, device):
     return None if problem.dtype == "float32" else f"it takes float32, not {problem.dtype}"
 
@@ -32,7 +16,8 @@ def is_short(problem, device):
 
 class EinsumBackend(Backend):
     name = "einsum"
-    rules = (is_plain, is_float32, is_short)
+    features = frozenset({"gradient", "lse", "unequal_head_sizes"})  # any other is refused
+    rules = (is_float32, is_short)
 
     def forward(self, problem, inputs, outputs):
         scores = problem.scale * torch.einsum("bqhd,bkhd->bhqk", inputs.q, inputs.k)

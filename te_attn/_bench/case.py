@@ -11,7 +11,7 @@ from torch import Tensor
 
 from te_attn._bench.activations import activations
 from te_attn._bench.workload import Workload
-from te_attn._ops.steps import default_slopes
+from te_attn._torch.op.steps import default_slopes
 
 _MASK_BLOCK = 128
 
@@ -78,6 +78,12 @@ class Case:
         if not row.causal:
             return torch.ones_like(distance, dtype=torch.bool)
         return distance >= 0 if row.window < 0 else (distance >= 0) & (distance <= row.window)
+
+    @cached_property
+    def real_keys(self) -> Tensor:
+        """Bool [batch, 1, 1, seq_kv]."""
+        keys = torch.arange(self.workload.seq_kv, device=self.device)
+        return keys < self.cu_seqlens.diff()[:, None, None, None]
 
     def alibi(self, head: Tensor | int, query: Tensor, key: Tensor) -> Tensor:
         return -self.slopes[head] * (query + self.workload.shift - key).abs()

@@ -13,10 +13,10 @@ from te_attn._bench import peers
 from te_attn._bench.case import Case
 from te_attn._bench.entry import Entry, environment
 from te_attn._bench.workload import Workload
-from te_attn._module import DotProductAttention
-from te_attn._operands import Operands
-from te_attn._ops.attend import attend_checked
-from te_attn._options import Options
+from te_attn._core.operands import Operands
+from te_attn._core.options import Options
+from te_attn._torch.module import DotProductAttention
+from te_attn._torch.op.attend import attend_checked
 
 
 def ours(backend: str | None, case: Case) -> Entry:
@@ -64,7 +64,9 @@ def _paged(backend: str | None, case: Case) -> Entry:
 
 def _forward_arguments(row: Workload, case: Case) -> dict[str, Any]:
     arguments: dict[str, Any] = {}
-    if row.lengths:
+    if row.padding_mask:
+        arguments["attention_mask"] = ~case.real_keys
+    elif row.lengths:
         arguments["cu_seqlens_q"] = arguments["cu_seqlens_kv"] = case.cu_seqlens
     if row.format == "thd":
         arguments["max_seqlen_q"] = arguments["max_seqlen_kv"] = max(row.lengths)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
@@ -41,6 +42,13 @@ class Call:
         self.leaves = [*self.qkv, *entry.trainable.values()]
         self.dout = entry.arrange(case.dout)
         self.out_shape = self.dout.shape
+        steps = [self.qkv]
+        if case.workload.growing_keys:
+            steps = [
+                [self.qkv[0], *(entry.arrange(x[:, :length]) for x in (case.k, case.v))]
+                for length in range(1, case.workload.seq_kv + 1)
+            ]
+        self._steps = itertools.cycle(steps)
 
     @contextlib.contextmanager
     def context(self) -> Iterator[None]:
@@ -48,7 +56,7 @@ class Call:
             yield
 
     def __call__(self) -> None:
-        out = self.entry.attend(*self.qkv)
+        out = self.entry.attend(*next(self._steps))
         if self.train:
             torch.autograd.grad(out, self.leaves, self.dout)
 

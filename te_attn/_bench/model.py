@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from te_attn._bench.case import Case
 from te_attn._bench.entry import Entry
+from te_attn._torch.internals import add_to_each
 
 
 class Layer(nn.Module):
@@ -45,4 +46,4 @@ class Model:
             hidden = layer(hidden, entry)
         grads = torch.autograd.grad(hidden.square().mean(), self.weights)
         with torch.no_grad():
-            torch._foreach_add_(self.weights, grads, alpha=-1e-4)
+            add_to_each(self.weights, grads, alpha=-1e-4)

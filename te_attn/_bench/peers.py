@@ -17,6 +17,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from te_attn._bench.case import Case
 from te_attn._bench.entry import Entry, UnsupportedError
+from te_attn._torch.internals import flash_attention_2, with_compiler_settings
 
 _SDPA_FEATURES = {"top-left diagonal", "dropout", "mask", "unequal head sizes", "bias"}
 _SDPA_REFUSALS = ("No available kernel", "No viable backend", "No execution plans")
@@ -54,8 +55,9 @@ def sdpa(case: Case) -> Entry:
         raise UnsupportedError("does not offer a float32 bias")
     if case.bias is not None and (row.mask_type, row.bias_type) != ("no_mask", "post_scale_bias"):
         raise UnsupportedError("does not offer a bias before the scale, or beside a mask")
-    _require(case, _SDPA_FEATURES | needs_mask | {"determinism"})
-    mask = case.bias
+    padding = {"padding"} if row.padding_mask else set()
+    _require(case, _SDPA_FEATURES | needs_mask | padding | {"determinism"})
+    mask = case.real_keys if row.padding_mask else case.bias
     if row.features & needs_mask:
         mask = torch.where(_visible(case), 0.0, -math.inf).to(case.dtype)[None, None]
     fixed_mask = None if mask is None else mask.detach()  # cuDNN refuses one that has a gradient
@@ -71,7 +73,9 @@ def sdpa(case: Case) -> Entry:
             enable_gqa=q.size(1) != k.size(1),
         )
 
-    return Entry(attend, _HEADS_FIRST, case.trainable)
+    entry = Entry(attend, _HEADS_FIRST, case.trainable)
+    # Left to itself it may take cuDNN, which builds a plan for each new length.
+    return _confined_to(SDPBackend.FLASH_ATTENTION, entry) if row.growing_keys else entry
 
 
 def cudnn(case: Case) -> Entry:
@@ -127,8 +131,7 @@ def fa2(case: Case) -> Entry:
     cu_seqlens = case.cu_seqlens if row.format == "thd" else None
     rest = (cu_seqlens, cu_seqlens, row.seq_q, row.seq_kv, row.dropout, row.causal, False)
     window = {"window_size_left": row.window, "window_size_right": 0} if row.window >= 0 else {}
-    kernel = torch.ops.aten._flash_attention_forward
-    return Entry(lambda q, k, v: kernel(q, k, v, *rest, **window)[0])
+    return Entry(lambda q, k, v: flash_attention_2(q, k, v, *rest, **window)[0])
 
 
 def fa4(case: Case) -> Entry:
@@ -165,7 +168,8 @@ def plain(case: Case) -> Entry:
     def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         if row.heads != row.kv_heads:
             k, v = (x.repeat_interleave(row.heads // row.kv_heads, 1) for x in (k, v))
-        return ((q * case.scale) @ k.mT).masked_fill_(hidden, -math.inf).softmax(-1) @ v
+        scores = (q * case.scale) @ k.mT
+        return scores.masked_fill_(hidden[:, : k.size(2)], -math.inf).softmax(-1) @ v
 
     return Entry(attend, _HEADS_FIRST)
 
@@ -206,7 +210,7 @@ def flex(case: Case) -> Entry:
         "recompile_limit": _MOST_FLEX_KERNELS,
         "accumulated_recompile_limit": _MOST_FLEX_KERNELS,
     }
-    context = partial(torch._dynamo.config.patch, limits)
+    context = partial(with_compiler_settings, limits)
     compiled = torch.compile(attend, dynamic=False, fullgraph=True)
     return Entry(compiled, (0, 1) if packed else _HEADS_FIRST, case.trainable, context)
 

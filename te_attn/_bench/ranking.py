@@ -13,15 +13,15 @@ from typing import Any
 
 import torch
 
-from te_attn import _extension
 from te_attn._bench.case import Case
 from te_attn._bench.contestants import ours
 from te_attn._bench.entry import Call, environment
 from te_attn._bench.workload import Workload
-from te_attn._device import Device
-from te_attn._selection import NoBackendError
-from te_attn._selection.traits import Traits
-from te_attn._timing import device_time, synchronize
+from te_attn._core.device import Device
+from te_attn._core.selection.selector import NoBackendError
+from te_attn._core.selection.traits import Traits
+from te_attn._torch import devices
+from te_attn._torch.timing import device_time, synchronize
 
 _HEADS = 16
 _ROUNDS, _CALLS = 2, 3
@@ -114,12 +114,12 @@ def _time_share(rows: Sequence[Workload]) -> tuple[Device, list[Times]]:
     with turn:
         times = [_time_row(row, device, _ROUNDS) for row in rows]
         torch.cuda.empty_cache()
-    return _extension.describe(device), times
+    return devices.describe(device), times
 
 
 def _hopper() -> torch.device:
     device = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
-    found = _extension.describe(device)
+    found = devices.describe(device)
     if not {"flash_sm90", "fused"} <= found.built:
         raise ValueError(f"the ranking needs a full build on a Hopper GPU, and this is {found}")
     return device

@@ -10,9 +10,9 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
-from te_attn._arguments.options import MASK_TYPES
 from te_attn._bench.field import draw_field_rows, field_rows, wide_rows
 from te_attn._bench.workload import Workload, make_row
+from te_attn._core.options import MASK_TYPES
 
 _PACKED_TOKENS = 32768
 _MASKS = {"full": "no_mask", "causal": "causal"}
@@ -94,7 +94,14 @@ def _step() -> Iterator[Workload]:
 
 
 def _host() -> Iterator[Workload]:
-    yield make_row("host", "small-call", 1, 64, (2, 2), 64, host_time=True)
+    small = make_row("host", "small-call", 1, 64, (2, 2), 64, host_time=True)
+    yield small
+    yield replace(small, name="small-dropout", dropout=0.1)
+    yield replace(
+        small, name="small-padding", mask_type="padding", lengths=(64,), padding_mask=True
+    )
+    step = replace(small, seq_q=1, seq_kv=2048, mask_type="no_mask", modes=("forward",))
+    yield replace(step, name="small-new-length", growing_keys=True)
 
 
 def _cpu() -> Iterator[Workload]:

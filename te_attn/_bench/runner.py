@@ -21,8 +21,8 @@ from te_attn._bench.entry import Call, UnsupportedError
 from te_attn._bench.model import Model
 from te_attn._bench.results import Measurement, Results
 from te_attn._bench.workload import Workload
-from te_attn._selection import NoBackendError
-from te_attn._timing import device_time, host_time, synchronize
+from te_attn._core.selection.selector import NoBackendError
+from te_attn._torch.timing import device_time, host_time, synchronize
 
 _PAUSE = 0.02  # seconds; or the contestant before sets the GPU's clock speed
 _HOST_CALLS = 100  # times as many, since they are short and noisy

@@ -14,9 +14,9 @@ from multiprocessing.connection import Connection
 
 import torch
 
-from te_attn import _selection
 from te_attn._bench.results import Results
 from te_attn._bench.runner import DeviceLostError, Session, Task
+from te_attn._torch.selection import choices
 
 
 def measure_in_turns(session: Session, tasks: Sequence[Task], processes: int) -> Iterator[None]:
@@ -57,7 +57,7 @@ def _work(pipe: Connection, session: Session, tasks: Sequence[Task], threads: in
     with contextlib.suppress(DeviceLostError):  # the parent meets it again, and reports it
         for task in tasks:
             _measure(replace(session, rounds=0), task)
-        _selection.reset()  # anything tuned so far was timed on a busy device
+        choices.reset()  # anything tuned so far was timed on a busy device
         pipe.send("ready")
         pipe.recv()
         for task in tasks:

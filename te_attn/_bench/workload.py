@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from te_attn._problem import Problem
+from te_attn._core.problem import Problem
 
 MODES = ("forward", "train")
 
@@ -27,6 +27,7 @@ class Workload:
     format: str = "bshd"
     packed_qkv: bool = False  # q, k and v are slices of one buffer
     lengths: tuple[int, ...] = ()  # of each sequence, in a padded or thd batch
+    padding_mask: bool = False  # the lengths come as a mask, not as cu_seqlens
     page_size: int = 0  # of a paged cache; 0 for an ordinary one
     values_in_keys: bool = False  # v is the first columns of k, as in a latent cache
 
@@ -48,6 +49,7 @@ class Workload:
     modes: tuple[str, ...] = MODES
     layers: int = 0  # time a training step of this many transformer layers, not one call
     host_time: bool = False  # time the Python and launch path, not the device
+    growing_keys: bool = False  # each timed call has one key more than the last, up to seq_kv
 
     @property
     def causal(self) -> bool:
@@ -101,6 +103,7 @@ class Workload:
         tokens = sum(self.lengths) if self.format == "thd" else 0
         kv_format = "paged" if self.page_size else self.format
         layout = f"{self.format[:-2]}3hd" if self.packed_qkv else "_".join([self.format] * 3)
+        lengths = "cu_seqlens" if self.lengths or self.page_size else "none"
         return Problem(
             dtype=self.dtype,
             batch=self.batch,
@@ -116,7 +119,7 @@ class Workload:
             kv_format=kv_format,
             layout=f"paged_kv_{layout}" if self.page_size else layout,
             mask_type="padding" if self.page_size else self.mask_type,
-            padding="cu_seqlens" if self.lengths or self.page_size else "none",
+            padding="mask" if self.padding_mask else lengths,
             window=(self.window, 0) if self.causal else (-1, -1),
             bottom_right="bottom_right" in self.mask_type and bool(self.lengths or self.shift),
             scale=1 / math.sqrt(self.head_qk),

@@ -1,4 +1,4 @@
-"""Check and time the backends against other attention implementations."""
+"""The `bench` command."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from te_attn._bench.rows import GROUPS, all_rows, find_rows
 from te_attn._bench.runner import DeviceLostError, Session, Task
 from te_attn._bench.workers import measure_in_turns
 from te_attn._bench.workload import MODES, Workload
-from te_attn._cli import shape
+from te_attn._cli import shape, targets
 from te_attn._cli.progress import Progress
 from te_attn._version import __version__
 
@@ -106,7 +106,7 @@ def _load(arguments: argparse.Namespace) -> Results:
 
 
 def _measure(arguments: argparse.Namespace) -> Results:
-    device = shape.choose_device(arguments)
+    device = targets.choose_device(arguments)
     if arguments.threads:
         if arguments.threads > _MOST_THREADS:
             raise ValueError(f"--threads is at most {_MOST_THREADS}, got {arguments.threads}")
@@ -118,7 +118,7 @@ def _measure(arguments: argparse.Namespace) -> Results:
             [mode for mode in row.modes if arguments.mode in (None, mode)],
             arguments.contestants or _usual_contestants(row, device),
         )
-        for row in shape.choose_rows(arguments, device, usual, arguments.seed)
+        for row in targets.choose_rows(arguments, device, usual, arguments.seed)
     ]
     results = _start_results(arguments, device)
     progress = Progress()

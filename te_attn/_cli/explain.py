@@ -1,20 +1,20 @@
-"""Say which backend a call would get, why, and what would unlock the others."""
+"""The `explain` command."""
 
 from __future__ import annotations
 
 import argparse
 import json
+from collections.abc import Callable
 from dataclasses import replace
 
-import torch
-
-from te_attn import _extension
 from te_attn._cli import shape
-from te_attn._device import Device, made_up_device
-from te_attn._problem import Problem
-from te_attn._selection import NoBackendError, Selection, choose, current_settings, select
-from te_attn._selection.remedies import remedies
-from te_attn._selection.settings import backend_name
+from te_attn._core.device import Device, made_up_device
+from te_attn._core.problem import Problem
+from te_attn._core.selection.remedies import remedies
+from te_attn._core.selection.selector import NoBackendError, Selection, select
+from te_attn._core.selection.settings import Settings, backend_name, read_settings
+
+Chooser = Callable[[Problem, Settings], Selection]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,17 +30,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     """The exit status is 1 if no backend can run the call."""
-    here = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    device = made_up_device(arguments.arch) if arguments.arch else _extension.describe(here)
-    settings = current_settings(backend_name("--backend", arguments.backend))
+    device, choose = _made_up(arguments.arch) if arguments.arch else _this_machine()
+    settings = read_settings(backend_name("--backend", arguments.backend))
     problem = _problem(arguments, device)
     problem = replace(problem, deterministic=problem.deterministic or settings.deterministic)
     answer: Selection | NoBackendError
     try:
-        if arguments.arch:
-            answer = select(problem, device, settings)
-        else:
-            answer = choose(problem, here, settings)
+        answer = choose(problem, settings)
     except NoBackendError as error:
         answer = error
 
@@ -56,6 +52,22 @@ def run(arguments: argparse.Namespace) -> int:
         if lines:
             print("", *lines, sep="\n")
     return 0 if selection else 1
+
+
+def _made_up(arch: str) -> tuple[Device, Chooser]:
+    device = made_up_device(arch)
+    return device, lambda problem, settings: select(problem, device, settings)
+
+
+def _this_machine() -> tuple[Device, Chooser]:
+    """It takes torch to describe a real device, and to find its tuning."""
+    import torch
+
+    from te_attn._torch.devices import describe
+    from te_attn._torch.selection.choices import choose
+
+    here = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    return describe(here), lambda problem, settings: choose(problem, here, settings)
 
 
 def _problem(arguments: argparse.Namespace, device: Device) -> Problem:

@@ -1,4 +1,4 @@
-"""Show what is built, the devices, and the variables that are set."""
+"""The `info` command."""
 
 from __future__ import annotations
 
@@ -11,10 +11,11 @@ from typing import Any
 
 import torch
 
-from te_attn import _extension
-from te_attn._device import Device
-from te_attn._problem import Problem
-from te_attn._rules import BACKENDS
+from te_attn._core import extension
+from te_attn._core.device import Device
+from te_attn._core.problem import Problem
+from te_attn._core.rules import BACKENDS
+from te_attn._torch import devices
 from te_attn._version import __version__
 
 _ORDINARY_CALL = Problem(
@@ -28,13 +29,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
-    devices = [*gpus * torch.cuda.is_available(), torch.device("cpu")]
+    present = [*gpus * torch.cuda.is_available(), torch.device("cpu")]
     facts = {
         "te_attn": f"{__version__} in {Path(__file__).parents[1]}",
         "python": platform.python_version(),
         "torch": str(torch.__version__),
         "build": _build(),
-        **{str(device): _device(_extension.describe(device)) for device in devices},
+        **{str(device): _device(devices.describe(device)) for device in present},
         "variables": {
             name: value
             for name, value in sorted(os.environ.items())
@@ -42,13 +43,13 @@ def run(arguments: argparse.Namespace) -> int:
         },
     }
     print(json.dumps(facts, indent=2) if arguments.json else _as_text(facts))
-    return int(bool(_extension.load_error))
+    return int(bool(extension.load_error))
 
 
 def _build() -> dict[str, str]:
-    build = _extension.part("build")
+    build = extension.part("build")
     if build is None:
-        return {"error": _extension.load_error}
+        return {"error": extension.load_error}
     code = [f"sm{arch}" for arch in build.binary] + [f"PTX for sm{arch}+" for arch in build.ptx]
     facts = {"parts": ", ".join(build.parts), "GPU code": ", ".join(code) or "none"}
     if build.cuda_version:

@@ -1,18 +1,13 @@
-"""The flags that say what to run: one attention call, or rows of the benchmark."""
+"""The flags that describe one attention call."""
 
 from __future__ import annotations
 
 import argparse
-import os
 import random
-from collections.abc import Sequence
 from types import SimpleNamespace
 
-import torch
-
-from te_attn._arguments.options import BIAS_TYPES, MASK_TYPES, score_cap
-from te_attn._bench.rows import find_rows
 from te_attn._bench.workload import Workload
+from te_attn._core.options import BIAS_TYPES, MASK_TYPES
 
 _LARGEST = 2**31 - 1  # kernels count in 32 bits
 _MOST_LENGTHS = 1 << 24
@@ -68,43 +63,8 @@ def add_arguments(parser: argparse.ArgumentParser, title: str) -> None:
         group.add_argument("--" + name.replace("_", "-"), default=argparse.SUPPRESS, **options)
 
 
-def choose_device(arguments: argparse.Namespace) -> torch.device:
-    if arguments.device == "cuda" and not torch.cuda.is_available():
-        raise ValueError("--device is cuda, but torch sees no GPU")
-    return torch.device(arguments.device or ("cuda" if torch.cuda.is_available() else "cpu"))
-
-
-def choose_rows(
-    arguments: argparse.Namespace, device: torch.device, usual: Sequence[str], seed: int = 0
-) -> list[Workload]:
-    """The shape that the flags give, else the rows that are named, else the usual ones."""
-    on_gpu = device.type == "cuda"
-    if not any(name in arguments for name in _FLAGS):
-        rows = find_rows(arguments.rows or (usual if on_gpu else ["cpu"]), seed)
-        large = [row.name for row in rows if row.group not in ("cpu", "host")]
-        if large and not on_gpu and not arguments.device:
-            raise ValueError(f"{large[0]} is sized for a GPU; add --device cpu to run it anyway")
-        return rows
-    if arguments.rows:
-        raise ValueError("name rows or give a shape, not both")
-    row = workload(arguments, on_gpu)
-    if row.lengths and row.seq_q != row.seq_kv:
-        raise ValueError("a padded or thd shape has as many keys as queries: leave out --kv-len")
-    _check_fits(row, device)
-    return [row]
-
-
-def _check_fits(row: Workload, device: torch.device) -> None:
-    if device.type == "cuda":
-        memory = torch.cuda.get_device_properties(device).total_memory
-    else:
-        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    needed = row.input_elements * getattr(torch, row.dtype).itemsize
-    if 2 * needed > memory:  # the results are as large again
-        raise ValueError(
-            f"this shape needs {2 * needed / 2**30:.3g} GiB for its inputs and results, and the "
-            f"{device.type} device has {memory / 2**30:.3g}"
-        )
+def is_given(arguments: argparse.Namespace) -> bool:
+    return any(name in arguments for name in _FLAGS)
 
 
 def workload(arguments: argparse.Namespace, on_gpu: bool) -> Workload:
@@ -120,7 +80,8 @@ def workload(arguments: argparse.Namespace, on_gpu: bool) -> Workload:
         raise ValueError(f"--dropout must be at least 0 and below 1, got {flags.dropout}")
     if not -1 <= flags.window <= _LARGEST:
         raise ValueError(f"--window must be from 0 to {_LARGEST}, or -1, got {flags.window}")
-    score_cap(flags.softcap)
+    if not 0 <= flags.softcap < 3e38:
+        raise ValueError(f"--softcap is {flags.softcap}; expected a finite number, at least 0")
     lengths = []
     if "padding" in mask or flags.format == "thd":
         if flags.batch > _MOST_LENGTHS:

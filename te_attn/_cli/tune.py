@@ -1,4 +1,4 @@
-"""Time the backends on this machine, and keep the results for the selector."""
+"""The `tune` command."""
 
 from __future__ import annotations
 
@@ -9,7 +9,6 @@ from pathlib import Path
 
 import torch
 
-from te_attn import _extension
 from te_attn._bench.activations import NoActivationsError
 from te_attn._bench.case import Case
 from te_attn._bench.contestants import ours
@@ -17,10 +16,13 @@ from te_attn._bench.entry import Call, environment
 from te_attn._bench.ranking import ranking_rows, time_rows
 from te_attn._bench.report import format_table
 from te_attn._bench.workload import Workload
-from te_attn._cli import shape
+from te_attn._cli import shape, targets
 from te_attn._cli.progress import Progress
-from te_attn._selection import choose, current_settings, measured, tuning
-from te_attn._selection.traits import Traits
+from te_attn._core.selection import measured
+from te_attn._core.selection.traits import Traits
+from te_attn._torch import devices
+from te_attn._torch.selection import tuning
+from te_attn._torch.selection.choices import choose, current_settings
 
 _USUAL_GROUPS = ("dense", "short", "regular", "irregular")
 _MOST_PROCESSES = 12  # each holds a CUDA context and a row's tensors
@@ -44,8 +46,8 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.ranking:
         _write_ranking(arguments.ranking)
         return 0
-    device = shape.choose_device(arguments)
-    description = _extension.describe(device)
+    device = targets.choose_device(arguments)
+    description = devices.describe(device)
     if arguments.clear:
         tuning.clear(description)
         print(f"Cleared {tuning.cache_folder(description)}")
@@ -56,7 +58,7 @@ def run(arguments: argparse.Namespace) -> int:
         )
     lines = [["row", "mode", "choice", "reason"]]
     progress = Progress()
-    rows = shape.choose_rows(arguments, device, _USUAL_GROUPS)
+    rows = targets.choose_rows(arguments, device, _USUAL_GROUPS)
     for row in progress.over(rows, len(rows)):
         progress.show(row.name)
         if not row.deterministic:
@@ -91,7 +93,7 @@ def _write_ranking(path: Path) -> None:
         "device": gpu.name.removeprefix("NVIDIA "),
         "cuDNN": gpu.cudnn_version,
         "torch": str(torch.__version__),
-        "command": "python -m te_attn tune --ranking te_attn/_selection/hopper_ranking.json",
+        "command": "python -m te_attn tune --ranking te_attn/_core/selection/hopper_ranking.json",
     }
     path.write_text(measured.as_text(about, zip(traits, times, strict=True)))
     print(f"Wrote {path}")

@@ -9,7 +9,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
+
+from te_attn._torch.internals import tree_map_only, without_subclass_overrides
 
 _VALUE_PROPERTIES = ("T", "mT", "H", "mH", "data", "real", "imag")
 _DESCRIBING_METHODS = (
@@ -68,7 +69,7 @@ class Deferred(Tensor):
     ) -> Any:
         kwargs = kwargs or {}
         if func in _DESCRIBING:
-            with torch._C.DisableTorchFunctionSubclass():
+            with without_subclass_overrides():
                 return func(*args, **kwargs)
         if func in _KEEPING_VALUES and isinstance(args[0], cls) and args[0]._built is None:
             source = args[0]

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from te_attn._arguments.scalars import tensor
+from te_attn._torch.arguments.scalars import tensor
 from te_attn.integrations._band import FULL
 from te_attn.integrations._flash_attn_calls import (
     CacheCall,

@@ -9,9 +9,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from te_attn._arguments.call import Checked, check_call
-from te_attn._arguments.scalars import tensor
-from te_attn._ops.attend import attend_checked, prepared_operands
+from te_attn._core.operands import Operands
+from te_attn._core.options import Options
+from te_attn._torch.arguments.call import Checked, check_call
+from te_attn._torch.arguments.scalars import tensor
+from te_attn._torch.op.attend import attend_checked, check_only
 from te_attn.integrations._band import CAUSAL, Band
 from te_attn.integrations._scalars import flag, number
 
@@ -84,7 +86,8 @@ def check_caches(k: Tensor, v: Tensor, q: Tensor) -> None:
 class CacheCall(NamedTuple):
     """`te_attn.attention` in two steps, checking and running, with pages as an option."""
 
-    call: Checked
+    operands: Operands
+    options: Options
 
     @classmethod
     def checked(
@@ -92,12 +95,17 @@ class CacheCall(NamedTuple):
     ) -> CacheCall:
         """With a table, k and v are [pages, page size, heads, d]."""
         tensors = {"query_layer": q, "key_layer": k, "value_layer": v, "page_table": table}
-        call = check_call(keywords | {"attention_type": "cross"}, tensors)
-        return cls(call._replace(changes={}))  # autocast would copy the whole cache
+        for name in ("attention_mask", "cu_seqlens_q", "cu_seqlens_kv", "alibi_slopes"):
+            tensors[name] = keywords.pop(name, None)
+        return cls(*check_only(_check_cache_call, keywords, tensors, None))
 
     def run(self) -> Any:
-        operands, options = prepared_operands(self.call, None)
-        out, lse, _ = attend_checked(operands, options)
-        if not options.return_lse:
+        out, lse, _ = attend_checked(self.operands, self.options)
+        if not self.options.return_lse:
             return out
-        return out, lse[0] if options.q_format == "thd" else lse
+        return out, lse[0] if self.options.q_format == "thd" else lse
+
+
+def _check_cache_call(scalars: Any, tensors: Any) -> Checked:
+    checked = check_call({**scalars, "attention_type": "cross"}, tensors)
+    return checked._replace(changes={})  # autocast would copy the whole cache

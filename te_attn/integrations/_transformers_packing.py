@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from transformers.utils.import_utils import is_tracing
 
+from te_attn._torch.internals import assert_on_device
 from te_attn.integrations._band import CAUSAL
 from te_attn.integrations._transformers_mask import Packing, Pattern, packing_of
 
@@ -79,7 +80,7 @@ def _traced_split(pattern: Pattern, positions: Tensor) -> Pattern:
     if pattern.padding is None:
         return _split(pattern, starts.cumsum(1))
     is_padded = pattern.padding[1].any().to(starts.device)
-    torch._assert_async(is_padded | ~starts[:, 1:].any(), _PACKED_BESIDE_A_MASK)
+    assert_on_device(is_padded | ~starts[:, 1:].any(), _PACKED_BESIDE_A_MASK)
     return pattern
 
 

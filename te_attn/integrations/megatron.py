@@ -20,8 +20,8 @@ from megatron.core.transformer.utils import (
 from torch import Tensor
 
 from te_attn import DotProductAttention
-from te_attn._selection import current_settings
-from te_attn._warn import warn
+from te_attn._torch.selection.choices import current_settings
+from te_attn._torch.warn import warn
 
 __all__ = ["CoreAttention"]
 

@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.utils import logging
 
 from te_attn import attention
+from te_attn._torch.internals import tree_map_only
 from te_attn.integrations._band import CAUSAL, FULL, Band
 from te_attn.integrations._deferred import Deferred
 from te_attn.integrations._scalars import number

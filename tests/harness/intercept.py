@@ -2,8 +2,8 @@
 
 from types import SimpleNamespace
 
-from te_attn import _selection
-from te_attn._backends import PLANNERS
+from te_attn._torch.backends import PLANNERS
+from te_attn._torch.selection import choices
 
 
 def before_pass(monkeypatch, backend, direction, action):
@@ -24,4 +24,4 @@ def before_pass(monkeypatch, backend, direction, action):
         return SimpleNamespace(**passes)
 
     monkeypatch.setitem(PLANNERS, backend, plan)
-    _selection.revise()
+    choices.revise()

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import te_attn
-from te_attn._extension import describe
+from te_attn._torch.devices import describe
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,1 @@
+"""Problems, operands, devices, rules and selection: plain data, with no framework."""

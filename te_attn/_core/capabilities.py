@@ -1,0 +1,32 @@
+"""What a backend says of itself: the features that it computes, and its rules."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Set
+
+from te_attn._core.device import Device
+from te_attn._core.problem import FIRST_FEATURES, Problem
+
+# One constraint: the reason for refusing, or None if the problem passes.
+Rule = Callable[[Problem, Device], str | None]
+
+
+class Capabilities:
+    name: str
+    features: Set[str] = FIRST_FEATURES  # it is never given a call that uses any other
+    rules: Iterable[Rule] = ()
+
+    def refusals(self, problem: Problem, device: Device) -> list[str]:
+        """Every reason why this backend's rules refuse the problem; empty if they accept it."""
+        return [reason for rule in self.rules if (reason := rule(problem, device))]
+
+
+def all_refusals(backend: Capabilities, problem: Problem, device: Device) -> list[str]:
+    """Its undeclared features first, which no override of `refusals` can pass over."""
+    undeclared = sorted(problem.features - backend.features)
+    reasons = [f"it does not declare the feature {name!r}" for name in undeclared]
+    return reasons + backend.refusals(problem, device)
+
+
+class PlanError(RuntimeError):
+    """A backend found, before it wrote anything, that it cannot run a problem it had accepted."""

@@ -1,0 +1,99 @@
+"""The choice of a backend, as a pure function of a problem, a device and the settings."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from te_attn._core.capabilities import all_refusals
+from te_attn._core.device import Device
+from te_attn._core.problem import Problem
+from te_attn._core.rules import BACKENDS
+from te_attn._core.selection import ranking
+from te_attn._core.selection.settings import SWITCHES, Settings
+
+FORCED = "forced by use_backend or backend="
+
+
+@dataclass(frozen=True)
+class Selection:
+    """The backend chosen for a call, and why. Prints as a table."""
+
+    backend: str
+    reason: str
+    refusals: dict[str, list[str]]  # every backend's reasons; empty for one that could run
+    eligible: tuple[str, ...] = field(repr=False)  # those that could run, the chosen one first
+    problem: Problem = field(repr=False)
+
+    def __str__(self) -> str:
+        rows = [(self.backend, "selected", self.reason)]
+        rows += [(name, "can run", "") for name in self.eligible if name != self.backend]
+        return _table([("backend", "status", "reason"), *rows, *_refusal_rows(self.refusals)])
+
+
+class NoBackendError(ValueError):
+    """No backend can run a call, or the forced one cannot. `refusals` has each one's reasons."""
+
+    def __init__(self, message: str, refusals: dict[str, list[str]] | None = None) -> None:
+        super().__init__(message)
+        self.refusals = refusals or {}
+
+
+def select(problem: Problem, device: Device, settings: Settings) -> Selection:
+    """Choose a backend, or raise `NoBackendError`."""
+    refusals = {name: _refusals(name, problem, device, settings) for name in sorted(BACKENDS)}
+    eligible = [name for name, reasons in refusals.items() if not reasons]
+    if not eligible or (settings.forced and settings.forced not in eligible):
+        raise NoBackendError(_no_backend_message(refusals, eligible, settings), refusals)
+    order, reason = _rank(problem, device, eligible, dict(settings.tuned))
+    if settings.forced:
+        order.sort(key=lambda name: name != settings.forced)
+        reason = FORCED
+    return Selection(order[0], reason, refusals, tuple(order), problem)
+
+
+def _refusals(name: str, problem: Problem, device: Device, settings: Settings) -> list[str]:
+    reasons = [reason for failed, reason in settings.failures if failed == name]
+    if name in settings.disabled and name != settings.forced:
+        reasons.append(f"{SWITCHES[name]}=0")
+    if problem.higher_order and name != "unfused":
+        reasons.append("torch.func, forward mode and second derivatives need the unfused backend")
+    return reasons + all_refusals(BACKENDS[name], problem, device)
+
+
+def _rank(
+    problem: Problem, device: Device, eligible: list[str], tuned: ranking.Timings
+) -> tuple[list[str], str]:
+    if len(eligible) == 1:
+        return eligible, "the only backend that can run this call"
+    built_in = [name for name in eligible if name in SWITCHES]
+    order, reason = (
+        ranking.rank(problem, device, built_in, tuned) if built_in[1:] else (built_in, "")
+    )
+    registered = [name for name in reversed(BACKENDS) if name in eligible and name not in SWITCHES]
+    if registered:
+        reason = "a registered backend comes before the built-in ones"
+    return [*registered, *order], reason
+
+
+def _no_backend_message(
+    refusals: Mapping[str, Sequence[str]], eligible: Sequence[str], settings: Settings
+) -> str:
+    heading = "No dot product attention backend is available for this call"
+    if settings.forced:
+        heading += f": {settings.forced} is forced, and refuses"
+    rows = _refusal_rows(refusals) + [(name, "can run", "") for name in eligible]
+    return f"{heading}.\n{_table(rows)}"
+
+
+def _refusal_rows(refusals: Mapping[str, Sequence[str]]) -> list[tuple[str, str, str]]:
+    return [
+        ("", "", reason) if index else (name, "refused", reason)
+        for name, reasons in refusals.items()
+        for index, reason in enumerate(reasons)
+    ]
+
+
+def _table(rows: Sequence[tuple[str, str, str]]) -> str:
+    width = max(len(name) for name, _, _ in rows)
+    return "\n".join(f"{name:{width}}  {status:8}  {why}".rstrip() for name, status, why in rows)

@@ -1,0 +1,173 @@
+"""Checks all the arguments of a call, and sorts them into `Operands` and `Options`."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from te_attn._core.operands import Operands, Rows, row_operands
+from te_attn._core.options import Options
+from te_attn._torch.arguments import rows, scores
+from te_attn._torch.arguments.options import read_options
+from te_attn._torch.arguments.qkv import Sizes, autocast_changes, read_qkv
+from te_attn._torch.arguments.scalars import choice, integer, is_known
+
+
+class Checked(NamedTuple):
+    """A valid call. Checks hand on the caller's own tensors, so that the cache can skip them."""
+
+    operands: Operands
+    options: Options
+    changes: dict[str, Callable[[Any], Tensor]]  # to make, at each call, to the operands named
+    warnings: list[str]
+    sizes: Any = None
+
+
+def check_call(scalars: Mapping[str, Any], tensors: Mapping[str, Any]) -> Checked:
+    return check_arguments(**scalars, **tensors)
+
+
+def check_arguments(
+    *,
+    query_layer: Any,
+    key_layer: Any,
+    value_layer: Any,
+    qkv_layer: Any = None,
+    kv_layer: Any = None,
+    page_table: Tensor | None = None,
+    attention_mask: Any = None,
+    cu_seqlens_q: Any = None,
+    cu_seqlens_kv: Any = None,
+    cu_seqlens_q_padded: Any = None,
+    cu_seqlens_kv_padded: Any = None,
+    core_attention_bias: Any = None,
+    alibi_slopes: Any = None,
+    softmax_offset: Any = None,
+    qkv_interleave_dim: Any = -3,
+    max_seqlen_q: Any = None,
+    max_seqlen_kv: Any = None,
+    attention_type: Any = "self",
+    shards: int = 1,
+    cached_sequences: int = 0,
+    **settings: Any,
+) -> Checked:
+    """Takes the keywords of `te_attn.attention`, and three that are ours.
+
+    With a `page_table`, which must be valid, keys and values are [pages, page size, heads, d]. A
+    bias or mask spans the keys of `shards` context-parallel ranks. A key-value cache for
+    `cached_sequences` will give the lengths later.
+    """
+    options, warnings = read_options(**settings)
+    if attention_mask is not None and not _reads_mask(options.mask_type):
+        attention_mask = None
+        warnings.append(
+            f"attention_mask is not read under attn_mask_type {options.mask_type!r}. "
+            "To apply it, use 'arbitrary' or one of the padding types"
+        )
+    is_self = choice("attention_type", attention_type, ("self", "cross")) == "self"
+    q, k, v, sizes, options = read_qkv(
+        query_layer,
+        key_layer,
+        value_layer,
+        qkv_layer,
+        kv_layer,
+        qkv_interleave_dim,
+        page_table,
+        options,
+    )
+    lengths = cu_seqlens_q, cu_seqlens_kv, cu_seqlens_q_padded, cu_seqlens_kv_padded
+    if cached_sequences:
+        _refuse_beside_a_cache(lengths, sizes, options)
+    mask = packed_mask = None
+    if options.mask_type == "arbitrary":
+        mask, packed_mask = scores.read_mask(attention_mask, q.device)
+    bias = scores.read_bias(core_attention_bias, options.bias_type, q.device)
+
+    if cached_sequences:
+        q_rows = kv_rows = Rows()
+        sizes = sizes._replace(batch=cached_sequences) if options.q_format == "thd" else sizes
+    elif options.q_format == "thd":
+        q_rows, kv_rows = rows.thd_rows(lengths)
+        seq_q = _longest("max_seqlen_q", max_seqlen_q, -2, bias, mask)
+        seq_kv = _longest("max_seqlen_kv", max_seqlen_kv, -1, bias, mask)
+        options = options._replace(max_seqlen_q=seq_q, max_seqlen_kv=seq_kv)
+        sizes = sizes._replace(
+            batch=q_rows.cu_seqlens.shape[0] - 1,
+            seq_q=sizes.seq_q if seq_q is None else seq_q,
+            seq_kv=sizes.seq_kv if seq_kv is None else seq_kv,
+        )
+    else:
+        q_rows, kv_rows, options = _dense_rows(attention_mask, lengths, sizes, is_self, options, q)
+
+    whole = (sizes.batch, sizes.heads, sizes.seq_q, sizes.seq_kv * shards)
+    scores.check_broadcasts("attention_mask", mask, whole)
+    scores.check_broadcasts("core_attention_bias", bias, whole)
+    operands = Operands(
+        q=q,
+        k=k,
+        v=v,
+        bias=bias,
+        mask=mask,
+        packed_mask=packed_mask,
+        slopes=scores.read_slopes(alibi_slopes, options.bias_type, sizes, q.device),
+        sink=scores.read_sink(softmax_offset, sizes.heads, q.device),
+        page_table=page_table,
+        **row_operands(q_rows, kv_rows),
+    )
+    return Checked(operands, options, autocast_changes(q=q, k=k, v=v), warnings, sizes)
+
+
+def _reads_mask(mask_type: str) -> bool:
+    return "padding" in mask_type or mask_type == "arbitrary"
+
+
+def _refuse_beside_a_cache(given: rows.Lengths, sizes: Sizes, options: Options) -> None:
+    if options.mask_type == "arbitrary" or options.bias_type not in ("no_bias", "alibi"):
+        raise ValueError("inference_params is set; expected no bias tensor and no 'arbitrary' mask")
+    if options.packing:
+        raise ValueError("inference_params is set; expected None for qkv_layer and kv_layer")
+    pairs = zip(given[2:], given[:2], strict=True)
+    if any(padded is not None and padded is not real for padded, real in pairs):
+        raise ValueError("inference_params is set; expected None for both cu_seqlens_*_padded")
+    if sizes.seq_q != sizes.seq_kv:
+        raise ValueError(
+            f"query_layer has {sizes.seq_q} rows and key_layer {sizes.seq_kv}; "
+            "with inference_params both must hold the same new tokens"
+        )
+
+
+def _dense_rows(
+    mask: Any, lengths: rows.Lengths, sizes: Sizes, is_self: bool, options: Options, q: Tensor
+) -> tuple[Rows, Rows, Options]:
+    mask_type = options.mask_type
+    if any(each is not None for each in lengths):
+        if not _reads_mask(mask_type):
+            padded = "padding" if mask_type == "no_mask" else f"padding_{mask_type}"
+            options = options._replace(mask_type=padded)
+        return *rows.dense_rows(lengths, sizes, is_self), options
+    if "padding" not in mask_type:
+        return Rows(), Rows(), options
+    if mask is None:
+        raise ValueError(
+            f"attention_mask is None; attn_mask_type {mask_type!r} expects a padding mask, "
+            "or cu_seqlens_q and cu_seqlens_kv"
+        )
+    return *rows.masked_rows(mask, sizes, is_self, q.device), options
+
+
+def _longest(name: str, given: Any, axis: int, *per_score: Tensor | None) -> int | None:
+    """The bound on a packed sequence's length, which a bias or a mask gives as well."""
+    if isinstance(given, Tensor) and torch.compiler.is_compiling():
+        given = None  # reading it would break the graph, and the buffer's length is a bound too
+    longest = None if given is None else integer(name, given, 0)
+    if longest is not None and is_known(longest > sys.maxsize):  # the op takes 64 bits
+        longest = sys.maxsize
+    for tensor in per_score:
+        if tensor is not None and tensor.dim() >= -axis and tensor.shape[axis] != 1:
+            size = tensor.shape[axis]
+            return size if longest is None else torch.sym_max(longest, size)
+    return longest

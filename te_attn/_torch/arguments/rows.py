@@ -1,0 +1,92 @@
+"""Checks what says which rows are real: cumulative lengths, or a padding mask."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from te_attn._core.operands import Rows
+from te_attn._torch.arguments.qkv import Sizes
+from te_attn._torch.arguments.scalars import tensor
+
+Lengths = tuple[Any, Any, Any, Any]  # cu_seqlens_q, cu_seqlens_kv, and the two padded ones
+
+
+def thd_rows(lengths: Lengths) -> tuple[Rows, Rows]:
+    cu_q, cu_kv, padded_q, padded_kv = lengths
+    if cu_q is None or cu_kv is None:
+        name = "cu_seqlens_q" if cu_q is None else "cu_seqlens_kv"
+        raise ValueError(f"{name} is None; qkv_format 'thd' expects a tensor of [batch + 1]")
+    checked_q = cumulative("cu_seqlens_q", cu_q, None)
+    batch = checked_q.shape[0] - 1
+    checked_kv = cumulative("cu_seqlens_kv", cu_kv, batch)
+    starts_q = starts_kv = None
+    if padded_q is not None and padded_q is not cu_q:
+        starts_q = cumulative("cu_seqlens_q_padded", padded_q, batch)
+    if padded_kv is not None and padded_kv is not cu_kv:
+        starts_kv = cumulative("cu_seqlens_kv_padded", padded_kv, batch)
+    return Rows(checked_q, starts_q), Rows(checked_kv, starts_kv)
+
+
+def dense_rows(lengths: Lengths, sizes: Sizes, is_self: bool) -> tuple[Rows, Rows]:
+    """Those of bshd and sbhd, given at least one of the lengths."""
+    cu_q, cu_kv, padded_q, padded_kv = lengths
+    for side, padded, real in (("q", padded_q, cu_q), ("kv", padded_kv, cu_kv)):
+        if padded is not None and padded is not real:
+            raise ValueError(
+                f"cu_seqlens_{side}_padded is given; expected None unless qkv_format is 'thd'"
+            )
+    if cu_q is not None:
+        cu_q = cumulative("cu_seqlens_q", cu_q, sizes.batch)
+    if cu_kv is not None:
+        cu_kv = cumulative("cu_seqlens_kv", cu_kv, sizes.batch)
+    if is_self and (cu_q is None or cu_kv is None) and sizes.seq_q == sizes.seq_kv:
+        cu_q = cu_kv = cu_kv if cu_q is None else cu_q
+    return Rows(cu_q), Rows(cu_kv)
+
+
+def masked_rows(mask: Any, sizes: Sizes, is_self: bool, device: torch.device) -> tuple[Rows, Rows]:
+    """Those that a padding mask, or a pair of them, gives."""
+    if not isinstance(mask, (tuple, list)):
+        keys = Rows(padding=_padding("attention_mask", mask, sizes.batch, sizes.seq_kv, device))
+        return keys if is_self and sizes.seq_q == sizes.seq_kv else Rows(), keys
+    if len(mask) != 2:
+        raise ValueError(f"attention_mask has {len(mask)} items; expected a pair (queries, keys)")
+    return (
+        Rows(padding=_padding("attention_mask[0]", mask[0], sizes.batch, sizes.seq_q, device)),
+        Rows(padding=_padding("attention_mask[1]", mask[1], sizes.batch, sizes.seq_kv, device)),
+    )
+
+
+def boolean(name: str, value: object, device: torch.device | None) -> Tensor:
+    mask = tensor(name, value, device)
+    if mask.dtype != torch.bool:
+        raise TypeError(f"{name} is {mask.dtype}; expected torch.bool, with True for hidden")
+    return mask
+
+
+def _padding(name: str, value: Any, batch: int, length: int, device: torch.device) -> Tensor | None:
+    if value is None:
+        return None
+    mask = boolean(name, value, device)
+    shape = mask.shape
+    is_one_row = len(shape) == 2 or (len(shape) == 4 and shape[1] == 1 and shape[2] == 1)
+    if not is_one_row or shape[-1] != length or (shape[0] != batch and shape[0] != 1):
+        raise ValueError(
+            f"{name} has shape {list(shape)}; expected {[batch, 1, 1, length]} for a padding mask. "
+            "A mask of any other shape needs attn_mask_type 'arbitrary'"
+        )
+    return mask if shape[0] == batch else mask.expand(batch, *shape[1:])
+
+
+def cumulative(name: str, value: object, batch: int | None) -> Tensor:
+    lengths = tensor(name, value)
+    if lengths.dtype not in (torch.int32, torch.int64):
+        raise TypeError(f"{name} is {lengths.dtype}; expected torch.int32 or torch.int64")
+    shape = lengths.shape
+    if len(shape) != 1 or shape[0] == 0 or (batch is not None and shape[0] != batch + 1):
+        expected = "[batch + 1]" if batch is None else f"[{batch + 1}], one more than the batch"
+        raise ValueError(f"{name} has shape {list(shape)}; expected {expected}")
+    return lengths

@@ -1,0 +1,222 @@
+"""The forward and backward passes, a block of scores at a time."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from te_attn._core import extension
+from te_attn._core.operands import Gradients, Inputs, Outputs
+from te_attn._core.problem import Problem
+from te_attn._torch import devices
+from te_attn._torch.backends.unfused.tiling import Group, Tiling, add_rows
+from te_attn._torch.internals import constant_when_compiled
+
+# Whether this torch can multiply half-precision matrices into a float32 result.
+_WIDE_PRODUCTS = "dtype" in torch.ops.aten.bmm.overloads()
+
+
+class Pass:
+    """What the two directions share."""
+
+    def __init__(self, problem: Problem, inputs: Inputs, outputs: Outputs) -> None:
+        self.problem, self.inputs, self.outputs = problem, inputs, outputs
+        q = inputs.q
+        self.real = outputs.lse.dtype
+        self.operand = q.dtype if q.is_cuda and _WIDE_PRODUCTS else self.real
+        # torch's setting is global, so it is avoided, not changed.
+        self.widens = self.operand == torch.float32 and rounds_float32_products(q.is_cuda)
+        self.stream = _stream(q)
+        self.spans = measure_spans(problem, inputs)
+        self.tiling = Tiling(problem, inputs, self.spans)
+
+    def product(self, left: Tensor, right: Tensor) -> Tensor:
+        """Of two [tiles, heads, m, n] tensors, in the statistics' dtype."""
+        wide: dict[str, Any] = {} if self.operand == self.real else {"out_dtype": self.real}
+        if left.numel() == 0 or right.numel() == 0:
+            return left.new_zeros((*left.shape[:3], right.shape[3]), dtype=self.real)
+        if self.widens:
+            left, right = left.double(), right.double()
+        products = torch.bmm(left.flatten(0, 1), right.flatten(0, 1), **wide)
+        return products.to(self.real).unflatten(0, left.shape[:2])
+
+    def by_kv_head(self, tensor: Tensor) -> Tensor:
+        """Stacks the rows of the query heads that share keys, so that keys are never repeated."""
+        return _with_heads(tensor, self.problem.kv_heads)
+
+    def by_head(self, tensor: Tensor) -> Tensor:
+        return _with_heads(tensor, self.problem.heads)
+
+    def softmax_step(
+        self, group: Group, rows: range, keys: range, q: Tensor, k: Tensor
+    ) -> tuple[Any, Tensor]:
+        """The compiled step over q.k, ready to run, and the probabilities that it will fill."""
+        scores = self.by_head(self.product(q, k.mT))
+        probs = torch.empty_like(scores, dtype=self.operand)
+        if isinstance(group.sequences, slice):
+            placement, origin = None, (group.sequences.start, rows.start, keys.start)
+        else:
+            assert group.first_rows is not None
+            placement = torch.stack((group.sequences, group.first_rows), dim=1).int()
+            origin = (0, 0, keys.start)
+        step = extension.part("unfused").Step(
+            extension.native(self.problem),
+            self.inputs,
+            self.outputs,
+            self.spans,
+            placement,
+            origin,
+            scores,
+            probs,
+        )
+        return step, probs
+
+
+class Forward(Pass):
+    def run(self) -> None:
+        inputs, outputs, tiling = self.inputs, self.outputs, self.tiling
+        outputs.lse.fill_(-math.inf)
+        if outputs.row_max is not None:
+            outputs.row_max.fill_(-math.inf)
+        if outputs.lse_residual is not None:
+            outputs.lse_residual.zero_()
+        out = tiling.q.collector(outputs.out, outputs.out.dtype)
+        for group in tiling.groups():
+            all_keys = tiling.pick_keys(group)
+            k, v = all_keys.take(inputs.k, self.operand), all_keys.take(inputs.v, self.operand)
+            for rows, keys in group.steps:
+                queries = tiling.q.pick(group.sequences, rows, group.first_rows)
+                q = self.by_kv_head(queries.take(inputs.q, self.operand))
+                step, probs = self.softmax_step(group, rows, keys, q, _cut(k, keys))
+                step.run(self.stream, torch.get_num_threads())
+                queries.put(out, self.by_head(self.product(self.by_kv_head(probs), _cut(v, keys))))
+        outputs.out.copy_(out)
+
+
+class Backward(Pass):
+    def run(self, dout: Tensor, dlse: Tensor | None, gradients: Gradients) -> None:
+        self.dout, self.dlse = dout, dlse
+        self.dq = self.tiling.q.collector(gradients.dq, gradients.dq.dtype)
+        self.dk = self.tiling.kv.collector(gradients.dk, self.real)
+        self.dv = self.tiling.kv.collector(gradients.dv, self.real)
+        self.dsink = None if gradients.dsink is None else gradients.dsink.zero_()
+        self.dbias = None
+        if gradients.dbias is not None:
+            self.dbias = torch.zeros_like(gradients.dbias, dtype=self.real)
+        if not self.tiling.kv.gathers:
+            self.dk[:, self.tiling.seq_kv :].zero_()
+            self.dv[:, self.tiling.seq_kv :].zero_()
+        for group in self.tiling.groups():
+            self._run_group(group)
+        for target, collected in zip(gradients, (self.dq, self.dk, self.dv), strict=False):
+            assert target is not None
+            target.copy_(collected)
+        if gradients.dbias is not None and self.dbias is not None:
+            gradients.dbias.copy_(self.dbias.mul_(self.problem.bias_scale))
+
+    def _run_group(self, group: Group) -> None:
+        all_keys = self.tiling.pick_keys(group)
+        k, v = (all_keys.take(tensor, self.operand) for tensor in (self.inputs.k, self.inputs.v))
+        dk, dv = torch.zeros_like(k, dtype=self.real), torch.zeros_like(v, dtype=self.real)
+        for rows, keys in group.steps:
+            self._run_block(group, rows, keys, *(_cut(tensor, keys) for tensor in (k, v, dk, dv)))
+        all_keys.put(self.dk, dk, self.problem.deterministic)
+        all_keys.put(self.dv, dv, self.problem.deterministic)
+
+    def _run_block(
+        self, group: Group, rows: range, keys: range, k: Tensor, v: Tensor, dk: Tensor, dv: Tensor
+    ) -> None:
+        queries = self.tiling.q.pick(group.sequences, rows, group.first_rows)
+        q = self.by_kv_head(queries.take(self.inputs.q, self.operand))
+        dout = self.by_kv_head(queries.take(self.dout, self.operand))
+        delta = (self.by_head(dout) * queries.take(self.outputs.out, self.real)).sum(-1)
+        dprobs = self.by_head(self.product(dout, v.mT))
+        step, probs = self.softmax_step(group, rows, keys, q, k)
+        dscores = self.by_kv_head(torch.empty_like(probs))
+        step.make_backward(self.dlse, dprobs, dscores, delta)
+        step.run(self.stream, torch.get_num_threads())
+
+        queries.put(self.dq, self.by_head(self.product(dscores, k)))
+        dk += self.product(dscores.mT, q)
+        dv += self.product(self.by_kv_head(probs).mT, dout)
+        if self.dsink is not None:
+            self.dsink += delta.sum((0, 2))
+        if self.dbias is not None and keys:
+            _add_to_bias(self.dbias, dprobs, group, rows, keys, self.problem.deterministic)
+
+
+def measure_spans(problem: Problem, inputs: Inputs) -> Tensor:
+    """int32 [batch, 2, 4]: the start, first row, end and position of each sequence's two sides."""
+    spans = inputs.q.new_zeros((problem.batch, 2, 4), dtype=torch.int32)
+    if problem.batch:
+        extension.part("unfused").measure(extension.native(problem), inputs, spans, _stream(spans))
+    return spans
+
+
+def kept_scores(
+    seed: Tensor, shape: Sequence[int], dropout: float, head_offset: int, batch_offset: int
+) -> Tensor:
+    """Bool [batch, heads, seq_q, seq_kv]: the scores that dropout keeps under this seed."""
+    scores, probs = (seed.new_zeros(shape, dtype=torch.float32) for _ in range(2))
+    if scores.numel():
+        # With equal scores, a probability is 0 only where it is dropped.
+        batch, heads, seq_q, seq_kv = shape
+        sizes = {"batch": batch, "heads": heads, "kv_heads": heads, "head_qk": 1, "head_v": 1}
+        problem = Problem(dtype="float32", seq_q=seq_q, seq_kv=seq_kv, **sizes)  # type: ignore[arg-type]
+        problem = replace(
+            problem, dropout=dropout, head_offset=head_offset, batch_offset=batch_offset
+        )
+        inputs = Inputs(scores, scores, scores, seed=seed)
+        outputs = Outputs(probs, scores.new_empty(shape[:3]))
+        with torch.cuda.device_of(seed):
+            where = measure_spans(problem, inputs), None, (0, 0, 0)
+            extension.part("unfused").Step(
+                extension.native(problem), inputs, outputs, *where, scores, probs
+            ).run(_stream(scores), torch.get_num_threads())
+    return probs != 0
+
+
+@constant_when_compiled
+def rounds_float32_products(on_gpu: bool) -> bool:
+    """Whether torch is set to multiply float32 matrices in TF32 or bfloat16."""
+    library: Any = torch.backends.cuda if on_gpu else torch.backends.mkldnn
+    return library.matmul.fp32_precision in ("tf32", "bf16")
+
+
+def _stream(tensor: Tensor) -> int | None:
+    return devices.current_stream(tensor) if tensor.is_cuda else None
+
+
+def _add_to_bias(
+    dbias: Tensor, block: Tensor, group: Group, rows: range, keys: range, in_order: bool
+) -> None:
+    entries, heads, bias_rows, bias_keys = dbias.shape
+    if bias_keys > 1:
+        dbias = dbias[..., keys.start : keys.stop]
+    if isinstance(group.sequences, slice):
+        dbias = dbias[group.sequences] if entries > 1 else dbias
+        dbias = dbias[:, :, rows.start : rows.stop] if bias_rows > 1 else dbias
+        dbias += block.sum_to_size(dbias.shape)
+        return
+    assert group.first_rows is not None
+    block = block.sum_to_size(len(block), heads, len(rows) if bias_rows > 1 else 1, dbias.shape[3])
+    row = group.first_rows[:, None] + torch.arange(block.shape[2], device=block.device)
+    entry = group.sequences[:, None] % entries
+    # An entry's heads lie between its rows in memory, so each head has its own index.
+    head = torch.arange(heads, device=block.device)[:, None]
+    index = (entry[:, None] * heads + head) * bias_rows + row[:, None] % bias_rows
+    add_rows(dbias.view(-1, dbias.shape[3]), index.flatten(), block.flatten(0, 2), in_order)
+
+
+def _with_heads(tensor: Tensor, heads: int) -> Tensor:
+    tiles, old_heads, rows, columns = tensor.shape
+    return tensor.view(tiles, heads, old_heads * rows // heads, columns)
+
+
+def _cut(tensor: Tensor, keys: range) -> Tensor:
+    return tensor[:, :, keys.start : keys.stop]

@@ -1,0 +1,81 @@
+"""Every private name of torch that te_attn uses, so that a new release has one file to check."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import unset_fake_temporarily as without_fake_tensors
+from torch.autograd import forward_ad
+from torch.utils._pytree import tree_map_only
+
+__all__ = ["tree_map_only", "without_fake_tensors"]
+
+T = TypeVar("T")
+
+# The allocators of torch.compile's generated code, which skip the dispatcher. They take a size,
+# strides and a dtype, and use the current device.
+_guards: Any = torch._C._dynamo.guards
+ALLOCATORS = {"cpu": _guards._empty_strided_cpu, "cuda": _guards._empty_strided_cuda}
+
+# A torch for the CPU alone has neither.
+current_gpu: Any = getattr(torch._C, "_cuda_getDevice", None)
+raw_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)  # of a GPU's index
+
+has_storage = torch._C._has_storage
+is_lazy_zero = Tensor._is_zerotensor
+is_any_autocast_enabled = torch._C._is_any_autocast_enabled
+is_under_torch_func = torch._C._are_functorch_transforms_active
+count_dispatch_modes = torch._C._len_torch_dispatch_stack
+is_jit_tracing = torch._C._is_tracing
+without_subclass_overrides = torch._C.DisableTorchFunctionSubclass
+assert_on_device = torch._assert_async  # without waiting for a GPU
+keep_gpu_busy = torch.cuda._sleep  # for a number of cycles
+never_compiled = torch._disable_dynamo  # torch.compiler.disable, without importing the compiler
+
+# For the benchmark's model and peers.
+add_to_each = torch._foreach_add_
+flash_attention_2 = torch.ops.aten._flash_attention_forward
+
+
+def with_compiler_settings(settings: dict[str, Any]) -> Any:
+    return torch._dynamo.config.patch(settings)
+
+
+def constant_when_compiled(function: T) -> T:
+    """`torch.compiler.assume_constant_result`, without the second that it spends on imports."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def is_exporting() -> bool:
+    return torch.compiler._is_exporting_flag  # torch 2.9 traces the public function as always true
+
+
+def in_forward_mode() -> bool:
+    return forward_ad._current_level >= 0
+
+
+def in_backward() -> bool:
+    """Whether a backward pass is running, so that a forward is a checkpoint's rerun."""
+    return torch._C._current_graph_task_id() != -1
+
+
+def value_for_backward(variable: ContextVar[T]) -> T | None:
+    """On autograd's own threads, recent torch offers the context that called backward()."""
+    if not torch._C._is_key_in_tls("context"):
+        return None
+    return torch._C._get_obj_in_tls("context").get(variable)
+
+
+def count_changes(tensor: Tensor) -> int:
+    """How often it has been changed in place."""
+    return tensor._version
+
+
+def bare_apply(function: Any) -> Callable[..., Any]:
+    """`apply` of an autograd.Function, without the time that it spends on torch.func."""
+    return super(torch.autograd.Function, function).apply

@@ -1,0 +1,94 @@
+"""Times the eligible backends on a call's own inputs, at the first sight of its bucket."""
+
+from __future__ import annotations
+
+import threading
+from dataclasses import replace
+
+import torch
+
+from te_attn._core.operands import Operands, Outputs
+from te_attn._core.options import Options
+from te_attn._core.problem import Problem
+from te_attn._core.selection import ranking
+from te_attn._core.selection.selector import NoBackendError, Selection
+from te_attn._core.selection.settings import SWITCHES, Settings
+from te_attn._core.selection.traits import count_scores
+from te_attn._torch import devices
+from te_attn._torch.internals import in_backward
+from te_attn._torch.op import layout
+from te_attn._torch.op.plan import Plan
+from te_attn._torch.selection import tuning
+from te_attn._torch.selection.choices import choose, revise
+from te_attn._torch.timing import device_time
+
+_MOST_UNFUSED_SCORES = 1 << 24  # beyond this it never wins, and is slow to time
+_ROUNDS, _CALLS = 2, 3
+
+_lock = threading.Lock()  # two threads' timings would disturb each other
+
+
+def tuned_choice(
+    selection: Selection, operands: Operands, options: Options, settings: Settings
+) -> Selection:
+    """The choice after tuning, which draws no random number."""
+    problem, device = selection.problem, operands.q.device
+    if not is_open(selection):
+        return selection
+    if in_backward() or (operands.q.is_cuda and torch.cuda.is_current_stream_capturing()):
+        return selection
+    description, names = devices.describe(device), _candidates(problem, selection.eligible)
+    with _lock:
+        known = tuning.recall(problem, description, reread=True)
+        if not ranking.covers(known, names):
+            timings = _time_all(
+                [replace(selection, backend=name) for name in names], operands, options
+            )
+            tuning.store(problem, description, {**known, **timings})
+        revise()
+    return choose(problem, device, settings)
+
+
+def is_open(selection: Selection) -> bool:
+    """Whether timings could change the choice, and there are none yet."""
+    problem, eligible = selection.problem, selection.eligible
+    if selection.reason.startswith(ranking.TUNED):
+        return False
+    if problem.deterministic or problem.is_empty or eligible[0] not in SWITCHES:
+        return False
+    names = _candidates(problem, eligible)
+    return len(names) > 1 and not ranking.fixed_order(problem, names)
+
+
+def _candidates(problem: Problem, eligible: tuple[str, ...]) -> list[str]:
+    is_small = count_scores(problem) <= _MOST_UNFUSED_SCORES
+    return [name for name in eligible if name != "unfused" or is_small]
+
+
+def _time_all(choices: list[Selection], operands: Operands, options: Options) -> ranking.Timings:
+    rounds = [[_time(choice, operands, options) for choice in choices] for _ in range(_ROUNDS)]
+    return {
+        choice.backend: min(filter(None, times), default=None)
+        for choice, *times in zip(choices, *rounds, strict=True)
+    }
+
+
+def _time(choice: Selection, operands: Operands, options: Options) -> float | None:
+    problem, device = choice.problem, operands.q.device
+    setting = choice, options, Settings(forced=choice.backend), device
+    results = layout.result_specs(layout.canonical(operands, options), options, problem.needs_grad)
+    forward = Plan(*setting, results)
+    gradients = layout.gradient_specs(operands, problem.needs_bias_grad)
+    backward = Plan(*setting, gradients, is_backward=True)
+
+    def call() -> None:
+        outputs = Outputs._make(forward.run(operands))
+        if problem.needs_grad:
+            backward.run(operands, outputs, outputs.out, None)
+
+    try:
+        with torch.no_grad(), torch.cuda.device_of(operands.q):
+            call()  # builds plans and loads kernels
+            return device_time(call, device, _CALLS)
+    except (NoBackendError, torch.OutOfMemoryError):
+        return None

@@ -1,0 +1,97 @@
+"""The plan cache. Its key holds all that a call depends on but its tensors' addresses and values.
+
+Nothing is listed by hand: the key is read from the very arguments that the checks are given, from
+torch's modes and from the environment.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from te_attn._core import extension
+from te_attn._core.operands import TABLE, Operands
+from te_attn._torch import internals
+from te_attn._torch.arguments.scores import PreparedMask
+from te_attn._torch.op.plan import Plan
+from te_attn._torch.selection import choices
+
+MAX_ENTRIES = 2048
+ORDINARY = (Tensor, torch.nn.Parameter)
+NO_KEY = (None, 0)
+
+# Its first item alone is the key of every call whose key length has the same highest bit.
+Key = tuple[Any, ...]
+
+entries: dict[Hashable, Any] = {}
+choices.dependents.append(entries)
+
+
+def _key_reader(checks_storage: bool) -> Callable[[Hashable, Any, Any, int], tuple[Key, Any]]:
+    """csrc/bindings/cache_key.h describes the result."""
+    if make := extension.part("key_reader"):
+        holders = {PreparedMask: PreparedMask._open}
+        return make(ORDINARY, (Tensor.is_neg, internals.is_lazy_zero), holders, checks_storage)
+    return lambda *_: (NO_KEY, None)
+
+
+read_key = _key_reader(checks_storage=False)
+read_saved_key = _key_reader(checks_storage=True)
+
+
+def modes(purpose: Hashable) -> Hashable:
+    """`purpose`, with all the state of this thread that bears on a call."""
+    return (
+        purpose,
+        torch.is_grad_enabled(),
+        internals.is_any_autocast_enabled() and tuple(map(_autocast_dtype, ("cuda", "cpu"))),
+        internals.count_dispatch_modes(),
+        internals.is_jit_tracing(),
+        internals.is_under_torch_func(),
+        internals.in_forward_mode(),
+        internals.in_backward(),
+        choices.current_override(),
+        torch.are_deterministic_algorithms_enabled(),
+    )
+
+
+def _autocast_dtype(kind: str) -> Hashable:
+    return torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
+
+
+def remember(key: Key, entry: object, for_like_lengths: bool = False) -> None:
+    if key[0] is None:
+        return
+    if len(entries) >= MAX_ENTRIES:
+        entries.clear()
+    entries[key[0] if for_like_lengths else key] = entry
+
+
+def is_shared(plan: Plan, key: Key, key_axis: int, operands: Operands) -> bool:
+    """Whether `key[0]` may find the plan: what it leaves open must be the key length alone."""
+    if not plan.serves_like_lengths or key_axis != (plan.options.kv_format == "bshd"):
+        return False
+    return key[1] == operands.k.shape[key_axis] and not any(
+        tensor is not None and tensor.shape[-1:] == (key[1],) and not operand.per_key
+        for tensor, (name, operand) in zip(operands, TABLE.items(), strict=True)
+        if name not in ("q", "k", "v")
+    )
+
+
+def are_plain(tensors: Any) -> bool:
+    """Whether each one's memory holds its values, so that a kernel can read it.
+
+    That of a subclass may not, nor that of a batch under vmap, a lazy negation or a lazy zero.
+    """
+    return all(
+        tensor is None
+        or (
+            type(tensor) in ORDINARY
+            and internals.has_storage(tensor)
+            and not (tensor.is_neg() or internals.is_lazy_zero(tensor))
+        )
+        for tensor in tensors
+    )

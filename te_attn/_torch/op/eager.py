@@ -1,0 +1,70 @@
+"""Autograd for ordinary tensors outside any tracer, where host time counts."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from te_attn._core.operands import DIFFERENTIABLE, TABLE, Operands, pick_differentiable
+from te_attn._core.selection.selector import FORCED
+from te_attn._torch.internals import bare_apply, count_dispatch_modes
+from te_attn._torch.op import cache, library, saved
+from te_attn._torch.op.plan import Plan, Tensors
+from te_attn._torch.op.planning import plan_gradients
+
+_OPERAND_COUNT = len(TABLE)
+
+
+def run(plan: Plan, operands: Tensors) -> list[Any]:
+    call: list[Any] = [plan, operands]
+    _apply(call, *pick_differentiable(operands))
+    return call
+
+
+class _Attention(torch.autograd.Function):
+    """Takes the plan and its operands as a list, and then the differentiable operands.
+
+    The forward leaves all its results in that list. Autograd spends time on each that it is shown,
+    so it sees only those that need a gradient.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, call: list[Any], *differentiable: Tensor | None) -> Any:
+        plan, operands = call
+        out, lse, residual, _ = call[:] = plan.run(operands)
+        ctx.call = plan, plan.selection
+        ctx.save_for_backward(*operands, out, lse, residual, None)
+        if not plan.options.return_lse:
+            return out
+        ctx.set_materialize_grads(False)
+        return out, lse
+
+    @staticmethod
+    def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None = None) -> Any:
+        tensors, (forward, selection) = ctx.saved_tensors, ctx.call
+        operands, results = tensors[:_OPERAND_COUNT], tensors[_OPERAND_COUNT:]
+        dlse = None if dlse is None else dlse.contiguous()
+        purpose = cache.modes((forward, selection.backend))
+        key, _ = cache.read_saved_key(purpose, (), (*tensors, dout, dlse), 0)
+        if plan := cache.entries.get(key):
+            return None, *plan.run(operands, results, dout, dlse)
+
+        saved.check_unchanged(tensors, forward.described)
+        operands, options = Operands._make(operands), forward.options
+        if selection.reason == FORCED:  # autograd's threads may not see use_backend
+            options = options._replace(backend=selection.backend)
+        is_watched = torch.is_grad_enabled() or count_dispatch_modes()
+        if dout is None or is_watched or not cache.are_plain((dout, dlse)):
+            wanted = dict(zip(DIFFERENTIABLE, ctx.needs_input_grad[1:], strict=True))
+            choice = library.as_choice(selection.backend)
+            found = library.differentiate(operands, options, wanted, results, choice, dout, dlse)
+            return None, *found.values()
+        saved.check_storage(tensors)
+        plan = plan_gradients(selection, operands, options)
+        cache.remember(key, plan)
+        return None, *plan.run(operands, results, dout, dlse)
+
+
+_apply = bare_apply(_Attention)

@@ -1,0 +1,89 @@
+"""Plans: everything about a pass that is decided before its tensors' addresses are known."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+from te_attn._core.capabilities import PlanError
+from te_attn._core.operands import PLACES
+from te_attn._core.options import Options
+from te_attn._core.selection.selector import Selection
+from te_attn._core.selection.settings import Settings
+from te_attn._torch.backends import PLANNERS
+from te_attn._torch.internals import ALLOCATORS, current_gpu
+from te_attn._torch.op.layout import Spec
+from te_attn._torch.selection.choices import choose_again
+from te_attn._torch.selection.record import Record
+
+Tensors = Sequence[Any]
+
+
+class Plan:
+    """A forward or a backward, ready to run on any tensors like those that it was made for."""
+
+    def __init__(
+        self,
+        selection: Selection,
+        options: Options,
+        settings: Settings,
+        device: torch.device,
+        results: Sequence[Spec | None],
+        is_backward: bool = False,
+    ) -> None:
+        self.options, self.results = options, results
+        self.needs_grad = False  # whether autograd must see the run
+        self.is_reusable = True  # False if making it did something that every call needs
+        self.serves_like_lengths = False  # any key length with the same highest bit
+        self.after_run: Callable[[Tensors, str], None] | None = None  # operands, backend
+        self.described: list[Any] = []  # the tensors that a backward expects to find saved
+        self._settings, self._device, self._is_backward = settings, device, is_backward
+        self._gpu = device.index if device.type == "cuda" else None
+        self._allocators = [_allocator(spec, device) for spec in results]
+        self._adopt(selection)
+
+    def run(self, *given: Any) -> list[Any]:
+        """A forward takes the operands. A backward also takes its results, dout and dlse."""
+        if self._gpu is not None and self._gpu != current_gpu():
+            with torch.cuda.device(self._gpu):
+                return self.run(*given)
+        results = [allocate() for allocate in self._allocators]
+        backend, launch = self._launch
+        try:
+            launch(*given, results)
+        except PlanError as error:
+            problem = self.selection.problem
+            self._adopt(choose_again(problem, self._device, self._settings, backend, error))
+            return self.run(*given)
+        if self.after_run:
+            self.after_run(given[0], backend)
+        return results
+
+    def report(self, record: Record, operands: Tensors) -> None:
+        record.selection, record.key_length = self.selection, None
+        if self.serves_like_lengths:
+            record.key_length = operands[_KEYS].shape[self.options.kv_format == "bshd"]
+
+    def _adopt(self, selection: Selection) -> None:
+        problem = selection.problem
+        # Kernels are spared sizes of 0, but even an empty problem has rows to fill and a sink.
+        planner = PLANNERS["unfused" if problem.is_empty else selection.backend]
+        passes = planner(problem, self.options, self._device)
+        self.selection = selection
+        self._launch = selection.backend, passes.backward if self._is_backward else passes.forward
+
+
+_KEYS = PLACES["k"]
+
+
+def _allocator(spec: Spec | None, device: torch.device) -> Callable[[], Any]:
+    if spec is None:
+        return type(None)
+    strides, step = [], 1
+    for size in reversed(spec.shape):
+        strides.append(step)
+        step *= max(size, 1)
+    return partial(ALLOCATORS[device.type], spec.shape, tuple(strides[::-1]), spec.dtype)

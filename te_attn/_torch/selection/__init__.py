@@ -1,0 +1,1 @@
+"""Selection for real calls on real devices: remembered, logged, tuned and reported."""
