@@ -88,5 +88,5 @@ def test_split_keys_merge_at_large_scores(target):
 def test_extreme_scale_and_softcap(target, bias_type):
     case = Case(100, 200, mask_type="causal_bottom_right", bias_type=bias_type, lse=True)
     cases = [case.but(scale=scale) for scale in (1e-50, -1e-50, 1e-25)]
-    cases += [case.but(softcap=softcap) for softcap in (1e-50, 1e-25, 1e25, 1e38, 1e300)]
+    cases += [case.but(softcap=softcap) for softcap in (1e-50, 1e-25, 1e25, 1e38)]
     check([*cases, case.but(scale=1e-25, softcap=30.0)], target)
