@@ -89,8 +89,8 @@ bool add_all() {
     add_each<Pass::kDv, 64, Stages<1, 3, 3>, Plain>();
   } else {
     add_each<Pass::kDq, 64, Stages<1, 2, 1>, Plain, With<kSoftcap>, General>();
-    add_each<Pass::kDk, 64, Stages<1, 2, 1>, Plain, With<kSoftcap>, General>();
-    add_each<Pass::kDv, 64, Stages<1, 2, 2>, Plain, With<kSoftcap>>();
+    add_each<Pass::kDk, 64, Crowded<Stages<1, 2, 1>>, Plain, With<kSoftcap>, General>();
+    add_each<Pass::kDv, 64, Crowded<Stages<1, 2, 2>>, Plain, With<kSoftcap>>();
     add_each<Pass::kDv, 64, Stages<1, 2, 2, 1>, General>();
     add_bias_passes<General>();
   }

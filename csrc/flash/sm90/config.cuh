@@ -16,7 +16,8 @@ struct Stages {
   static constexpr bool kHasRoomToFold = true;
 };
 
-// Buffers that leave no room for folded statistics, which are twice the size of plain ones.
+// Buffers that leave no room for folded statistics, which are twice the size of plain ones. The
+// passes for dk and for dv of one call must agree on this.
 template <typename Buffers>
 struct Crowded : Buffers {
   static constexpr bool kHasRoomToFold = false;
