@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <cstring>
-#include <string>
 
 namespace te_attn::bindings {
 namespace {
@@ -12,22 +11,30 @@ namespace {
 constexpr int kDeepestNesting = 3;
 constexpr int kKeys = 1, kValues = 2;  // places among the tensors
 
+// On the stack, as every call fills two.
 class Bytes {
  public:
-  Bytes() { text_.reserve(1000); }
-
   template <typename... Numbers>
   void add(Numbers... numbers) {
-    (text_.append(reinterpret_cast<const char*>(&numbers), sizeof numbers), ...);
+    (append(&numbers, sizeof numbers), ...);
   }
   void add_text(const char* text, size_t length) {
     add(length);
-    text_.append(text, length);
+    append(text, length);
   }
-  py::bytes finish() const { return text_; }
+  bool has_overflowed() const { return size_ > kCapacity; }
+  py::bytes finish() const { return {data_, size_}; }
 
  private:
-  std::string text_;
+  static constexpr size_t kCapacity = 16384;
+
+  void append(const void* source, size_t length) {
+    if (size_ + length <= kCapacity) std::memcpy(data_ + size_, source, length);
+    size_ += length;
+  }
+
+  size_t size_ = 0;
+  char data_[kCapacity];
 };
 
 bool is_contiguous(const Layout& layout) {
@@ -59,7 +66,9 @@ class Key {
   bool add_scalars(py::handle scalars) { return add_items(scalars, 0); }
   bool add_tensors(py::handle tensors) {
     takes_tensors_ = true;
-    return add_items(tensors, 0);
+    const bool has_key = add_items(tensors, 0);
+    shared_.add(__builtin_clzll(key_length_ | 1));
+    return has_key;
   }
 
   // By prefix, so that a new variable cannot be forgotten.
@@ -73,25 +82,16 @@ class Key {
     }
   }
 
-  py::tuple finish(py::handle context) {
-    shared_.add(__builtin_clzll(key_length_ | 1));
+  bool has_overflowed() const { return shared_.has_overflowed() || strides_.has_overflowed(); }
+
+  py::tuple finish(py::handle context) const {
     const py::tuple shared = py::make_tuple(context, shared_.finish());
     return py::make_tuple(py::make_tuple(shared, key_length_, strides_.finish()), found_);
   }
 
  private:
-  enum Kind : char {
-    kNone,
-    kFalse,
-    kTrue,
-    kInteger,
-    kReal,
-    kText,
-    kItems,
-    kHolder,
-    kSame,
-    kTensor
-  };
+  enum Kind : char { kNone, kFalse, kTrue, kInteger, kReal, kText, kItems, kHolder };
+  enum TensorKind : char { kSame = kHolder + 1, kNeedsGradient, kConstant, kTensor };
   static constexpr int64_t kKeyLength = -1;
 
   bool add_items(py::handle items, int depth) {
@@ -156,19 +156,26 @@ class Key {
       return true;
     }
     found_.append(tensor);
-    for (py::handle is_lazy : rules_.lazy_tests) {
-      if (own(PyObject_CallOneArg(is_lazy.ptr(), tensor.ptr())).ptr() != Py_False) return false;
-    }
-    static const Name requires_grad("requires_grad");
-    shared_.add(kTensor, requires_grad.get(tensor).ptr() == Py_True);
+    const bool is_saved = place_ < rules_.saved_count;
+    if (!is_saved && !add_flags(tensor)) return false;
     const Layout layout(tensor);
     if (!layout.data || !(layout.is_cpu || layout.is_cuda)) return false;
     add_layout(layout);
-    return !rules_.checks_storage || fits_storage(tensor, layout);
+    return !is_saved || fits_storage(tensor, layout);
+  }
+
+  bool add_flags(py::handle tensor) {
+    static const Name requires_grad("requires_grad");
+    for (py::handle is_lazy : rules_.lazy_tests) {
+      if (own(PyObject_CallOneArg(is_lazy.ptr(), tensor.ptr())).ptr() != Py_False) return false;
+    }
+    shared_.add(requires_grad.get(tensor).ptr() == Py_True ? kNeedsGradient : kConstant);
+    return true;
   }
 
   void add_layout(const Layout& layout) {
-    shared_.add(layout.is_cuda, layout.device, layout.dtype, layout.rank, is_contiguous(layout));
+    shared_.add(kTensor, layout.is_cuda, layout.device, layout.dtype, layout.rank,
+                is_contiguous(layout));
     const int along_keys = place_ > kValues ? layout.rank - 1 : key_axis_;
     if (place_ == kKeys && key_axis_ < layout.rank) key_length_ = layout.sizes[key_axis_];
     for (int axis = 0; axis < layout.rank; ++axis) {
@@ -203,7 +210,7 @@ py::cpp_function key_reader(const KeyRules& rules) {
     try {
       if (key.add_scalars(scalars) && key.add_tensors(tensors)) {
         key.add_environment();
-        return key.finish(context);
+        if (!key.has_overflowed()) return key.finish(context);
       }
     } catch (py::error_already_set& error) {
       // Sparse, nested, batched and meta tensors.

@@ -10,7 +10,9 @@ struct KeyRules {
   py::tuple tensor_types;  // those whose memory a kernel may read
   py::tuple lazy_tests;    // functions that say whether a tensor's memory is not its values
   py::dict holders;        // for other types, a function that gives the tuple of tensors inside
-  bool checks_storage;     // whether a tensor that overruns its storage has no key
+  // This many of the first tensors have been saved for a backward. They passed the lazy tests then,
+  // but their storage may have shrunk since, and if so they have no key.
+  int saved_count;
 };
 
 // A function of (context, scalars, tensors, key_axis) that returns (key, found).

@@ -64,11 +64,8 @@ PYBIND11_MODULE(_C, module) {
       .def(py::init<Kernels, Problem, py::object, OperandSlots, py::object, py::object>())
       .def("forward", &Launch::forward)
       .def("backward", &Launch::backward);
-  py::class_<Tensors>(module, "Tensors")
-      .def(py::init<Inputs, Outputs>())
-      .def(py::init<Inputs, Outputs, Tensor, Tensor, Gradients>());
-  module.def("key_reader", [](py::tuple types, py::tuple tests, py::dict holders, bool checks) {
-    return key_reader({types, tests, holders, checks});
+  module.def("key_reader", [](py::tuple types, py::tuple tests, py::dict holders, int saved) {
+    return key_reader({types, tests, holders, saved});
   });
   for (const Part& part : parts()) {
     py::module_ submodule = module.def_submodule(part.name);

@@ -33,7 +33,6 @@ void bind(py::module_& module) {
            py::arg("key_parts"), py::arg("bias_parts"));
 
   module.def("kernels", kernels_for);
-  module.def("workspace_bytes", &workspace_bytes);
   module.def("packed_mask_bytes", &packed_mask_bytes);
   module.def(
       "pack_mask",

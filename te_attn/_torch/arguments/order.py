@@ -20,7 +20,6 @@ def softcap_may_be_left_out(function: Function) -> Function:
     position = names.index("softcap")
     flag, default = names[position + 1], parameters["softcap"].default
 
-    @functools.wraps(function)
     def call(*arguments: Any, **keywords: Any) -> Any:
         if len(arguments) > position and flag not in keywords:
             before, rest = arguments[:position], arguments[position:]
@@ -28,7 +27,12 @@ def softcap_may_be_left_out(function: Function) -> Function:
                 arguments = (*before, keywords.pop("softcap", default), *rest)
         return function(*arguments, **keywords)
 
-    return cast(Function, call)
+    # torch 2.9 cannot run a program that it exported strictly from tensors in *arguments.
+    def forward(self, query_layer=None, key_layer=None, value_layer=None, *rest, **keywords):  # type: ignore[no-untyped-def]
+        entry = call if rest else function
+        return entry(self, query_layer, key_layer, value_layer, *rest, **keywords)
+
+    return cast(Function, functools.wraps(function)(forward if "query_layer" in names else call))
 
 
 def _starts_with_flag(arguments: tuple[Any, ...]) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any
@@ -10,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from te_attn._core.device import Device
 from te_attn._core.extension import native, part
 from te_attn._core.operands import DIFFERENTIABLE, PLACES, TABLE
 from te_attn._core.options import Options
@@ -20,16 +22,22 @@ from te_attn._torch.internals import ALLOCATORS, raw_stream
 
 
 def plan_launch(problem: Problem, options: Options, device: torch.device) -> Any:
-    queue: Any
     if device.type == "cuda":
-        # Calls that may share a plan must get the same one, whichever of them comes first.
-        lengths = problem.like_key_lengths
-        typical = replace(problem, seq_kv=lengths.start) if lengths else problem
-        chosen = flash_plan.plan(typical, describe(device), flash_plan.read_switches())
-        kernels = part("flash").kernels(_target(device, chosen))
-        queue = partial(raw_stream, device.index)
-    else:
-        kernels, queue = part("flash_cpu").kernels(_instruction_set()), torch.get_num_threads
+        kernels = gpu_kernels(problem, describe(device), device.index)
+        return launch(kernels, problem, options, partial(raw_stream, device.index))
+    kernels = part("flash_cpu").kernels(_instruction_set())
+    return launch(kernels, problem, options, torch.get_num_threads)
+
+
+def gpu_kernels(problem: Problem, gpu: Device, index: int) -> Any:
+    # Calls that may share a plan must get the same one, whichever of them comes first.
+    if lengths := problem.like_key_lengths:
+        problem = replace(problem, seq_kv=lengths.start)
+    chosen = flash_plan.plan(problem, gpu, flash_plan.read_switches())
+    return part("flash").kernels(_target(gpu, index, chosen))
+
+
+def launch(kernels: Any, problem: Problem, options: Options, queue: Callable[[], int]) -> Any:
     return part("Launch")(kernels, native(problem), options, _slots(), _allocate_workspace, queue)
 
 
@@ -40,16 +48,15 @@ def pack_mask(mask: Tensor) -> Tensor | None:
     kernels, mask = part("flash"), mask[(None,) * (4 - mask.dim())]
     packed = mask.new_empty(-(-kernels.packed_mask_bytes(mask) // 4), dtype=torch.int32)
     with torch.cuda.device(mask.device):
-        target = _target(mask.device, flash_plan.Plan(False, 0, False, False, 1, (1, 1)))
+        any_plan = flash_plan.Plan(False, 0, False, False, 1, (1, 1))
+        target = _target(describe(mask.device), mask.device.index, any_plan)
         kernels.pack_mask(target, current_stream(mask), mask, packed)
     return packed
 
 
-@cache
-def _target(device: torch.device, chosen: flash_plan.Plan) -> Any:
-    gpu = describe(device)
+def _target(gpu: Device, index: int, chosen: flash_plan.Plan) -> Any:
     return part("flash").Target(
-        device=device.index,
+        device=index,
         multiprocessors=gpu.multiprocessors,
         is_hopper="flash_sm90" in gpu.built,
         **chosen._asdict(),

@@ -10,10 +10,11 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
 
 from te_attn._core import extension
 from te_attn._core.operands import TABLE, Operands
+from te_attn._core.selection.settings import override
 from te_attn._torch import internals
 from te_attn._torch.arguments.scores import PreparedMask
 from te_attn._torch.op.plan import Plan
@@ -30,30 +31,31 @@ entries: dict[Hashable, Any] = {}
 choices.dependents.append(entries)
 
 
-def _key_reader(checks_storage: bool) -> Callable[[Hashable, Any, Any, int], tuple[Key, Any]]:
+def _key_reader(saved_count: int) -> Callable[[Hashable, Any, Any, int], tuple[Key, Any]]:
     """csrc/bindings/cache_key.h describes the result."""
     if make := extension.part("key_reader"):
         holders = {PreparedMask: PreparedMask._open}
-        return make(ORDINARY, (Tensor.is_neg, internals.is_lazy_zero), holders, checks_storage)
+        return make(ORDINARY, (Tensor.is_neg, internals.is_lazy_zero), holders, saved_count)
     return lambda *_: (NO_KEY, None)
 
 
-read_key = _key_reader(checks_storage=False)
-read_saved_key = _key_reader(checks_storage=True)
+read_key = _key_reader(saved_count=0)
+read_saved_key = _key_reader(saved_count=len(TABLE) + 1)  # the operands and the output
 
 
 def modes(purpose: Hashable) -> Hashable:
     """`purpose`, with all the state of this thread that bears on a call."""
+    in_backward = internals.in_backward()
     return (
         purpose,
-        torch.is_grad_enabled(),
+        is_grad_enabled(),
         internals.is_any_autocast_enabled() and tuple(map(_autocast_dtype, ("cuda", "cpu"))),
         internals.count_dispatch_modes(),
         internals.is_jit_tracing(),
         internals.is_under_torch_func(),
         internals.in_forward_mode(),
-        internals.in_backward(),
-        choices.current_override(),
+        in_backward,
+        choices.current_override() if in_backward else override.get(),
         torch.are_deterministic_algorithms_enabled(),
     )
 

@@ -46,7 +46,8 @@ class _Attention(torch.autograd.Function):
         tensors, (forward, selection) = ctx.saved_tensors, ctx.call
         operands, results = tensors[:_OPERAND_COUNT], tensors[_OPERAND_COUNT:]
         dlse = None if dlse is None else dlse.contiguous()
-        purpose = cache.modes((forward, selection.backend))
+        is_watched = torch.is_grad_enabled() or count_dispatch_modes()
+        purpose = forward, selection.backend, is_watched  # the forward's plan holds its modes
         key, _ = cache.read_saved_key(purpose, (), (*tensors, dout, dlse), 0)
         if plan := cache.entries.get(key):
             return None, *plan.run(operands, results, dout, dlse)
@@ -55,7 +56,6 @@ class _Attention(torch.autograd.Function):
         operands, options = Operands._make(operands), forward.options
         if selection.reason == FORCED:  # autograd's threads may not see use_backend
             options = options._replace(backend=selection.backend)
-        is_watched = torch.is_grad_enabled() or count_dispatch_modes()
         if dout is None or is_watched or not cache.are_plain((dout, dlse)):
             wanted = dict(zip(DIFFERENTIABLE, ctx.needs_input_grad[1:], strict=True))
             choice = library.as_choice(selection.backend)

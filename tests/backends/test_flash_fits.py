@@ -1,0 +1,101 @@
+"""Every problem that flash's rules accept has a kernel that fits, on each architecture.
+
+This needs a build with CUDA, but no GPU. Calls on the CPU go through the GPU's host code as far as
+the dry run that sizes the workspace, which raises if it finds no kernel.
+"""
+
+import contextlib
+from functools import partial
+from random import Random
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+import te_attn
+from harness import Call, make_data
+from harness.draw import HEAD_SIZES, SCALE, SEED, draw_case, draw_long_keys, draw_short
+from te_attn._core import extension
+from te_attn._core.device import made_up_device
+from te_attn._torch import devices
+from te_attn._torch.backends import PLANNERS, flash
+from te_attn._torch.selection import choices
+
+SIZES = [sizes for group in HEAD_SIZES.values() for sizes in group]
+HALF = ["bf16", "fp16"]
+DRAWS = {
+    "plain": lambda random: draw_case(random, SIZES, HALF, False, 300),
+    "featured": lambda random: draw_case(random, SIZES, HALF, True, 300),
+    "short": lambda random: draw_short(random, SIZES, HALF),
+    "long keys": lambda random: draw_long_keys(random, SIZES, HALF, False, 2**17),
+    "paged": lambda random: draw_long_keys(random, SIZES, HALF, True, 2**17),
+}
+
+
+class ReadyToLaunch(Exception):
+    pass
+
+
+@pytest.fixture(params=[80, 86, 87, 89, 90, 100, 103, 110, 120, 121], ids="sm{}".format)
+def dry_runs(request, monkeypatch):
+    """Lists the passes that got as far as asking for their stream."""
+    gpu, passes = made_up_device(f"sm{request.param}"), []
+    built = extension.part("build").parts
+    if not {part for part in gpu.built if part.startswith("flash")} <= set(built):
+        pytest.skip(f"this build lacks flash's kernels for {gpu}")
+
+    def stop():
+        raise ReadyToLaunch
+
+    def dry_run(run, *tensors):
+        with contextlib.suppress(ReadyToLaunch):
+            run(*tensors)
+        passes.append(run.__name__)
+
+    def plan(problem, options, _):
+        launch = flash.launch(flash.gpu_kernels(problem, gpu, 0), problem, options, stop)
+        return SimpleNamespace(
+            forward=partial(dry_run, launch.forward), backward=partial(dry_run, launch.backward)
+        )
+
+    monkeypatch.setitem(PLANNERS, "flash", plan)
+    monkeypatch.setattr(devices, "describe", lambda _: gpu)
+    monkeypatch.setattr(flash, "_allocate_workspace", lambda _: None)
+    choices.revise()
+    with te_attn.use_backend("flash"):
+        yield passes
+    choices.revise()
+
+
+@pytest.mark.parametrize("kind", DRAWS)
+def test_drawn_problem_has_a_kernel(dry_runs, kind, request, monkeypatch):
+    for number in range(count := round(40 * SCALE)):
+        case = DRAWS[kind](Random(f"{SEED} {request.node.name} {number}"))
+        monkeypatch.setenv("TE_ATTN_FLASH_BACKWARD", case.backward)
+        monkeypatch.setenv("NVTE_ALLOW_NONDETERMINISTIC_ALGO", str(1 - case.deterministic))
+        try:
+            Call(case, make_data(case, "cpu")).raw()
+        except RuntimeError as error:
+            pytest.fail(f"{case}: {error}")
+    assert dry_runs.count("forward") > count / 2  # the others are empty
+
+
+@pytest.mark.parametrize("length", [40, 300, 20000])
+def test_every_head_size_trains_with_every_feature(dry_runs, length):
+    """The tensors are never touched, so they take no memory."""
+    features = {
+        "attention_dropout": 0.1,
+        "softcap": 5.0,
+        "attn_mask_type": "arbitrary",
+        "attention_mask": torch.empty(length, length, dtype=torch.bool),
+        "core_attention_bias_type": "post_scale_bias",
+        "core_attention_bias": torch.empty(1, 1, length, length, requires_grad=True),
+    }
+    pairs = [(qk, v) for qk in range(8, 257, 8) for v in (qk, 64, 256)]
+    for head_qk, head_v in pairs:
+        shapes = [(length, 2, 4, head_qk), (length, 2, 2, head_qk), (length, 2, 2, head_v)]
+        qkv = [torch.empty(shape, dtype=torch.float16, requires_grad=True) for shape in shapes]
+        for keywords in ({}, features):
+            out = te_attn.attention(*qkv, **keywords)
+            torch.autograd.grad(out, qkv, out.detach())
+    assert dry_runs == ["forward", "backward"] * 2 * len(pairs)
