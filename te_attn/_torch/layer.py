@@ -7,7 +7,6 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
 from te_attn._core.options import Options
 from te_attn._torch.arguments.call import Checked, check_arguments
@@ -38,7 +37,8 @@ def check_layer_call(scalars: Mapping[str, Any], tensors: Mapping[str, Any]) -> 
         # never have moved the module.
         operands = operands._replace(sink=read_sink(softmax_offset, sizes.heads, None))
         if softmax_offset is None:
-            changes["sink"] = partial(_zero_sink, sizes.heads, operands.q.device)
+            zeros = partial(torch.zeros, sizes.heads, dtype=torch.float32, device=operands.q.device)
+            changes["sink"] = lambda _: zeros()
     if layer.tp_size > 1:
         options = _as_shard_of_heads(layer, options)
     return Checked(operands, options, changes, warnings, sizes)
@@ -61,10 +61,6 @@ def _check_heads(layer: Layer, sizes: Sizes) -> None:
             f"key_layer has {sizes.kv_heads} heads; "
             f"expected num_gqa_groups // tp_size, {layer.kv_heads}"
         )
-
-
-def _zero_sink(heads: int, device: torch.device, _: None) -> Tensor:
-    return torch.zeros(heads, dtype=torch.float32, device=device)
 
 
 def _as_shard_of_heads(layer: Layer, options: Options) -> Options:

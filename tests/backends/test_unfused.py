@@ -128,9 +128,10 @@ def ints(target, *values):
 def test_shards_of_keys_add_up_to_the_whole(target):
     q, k, v, dout = torch.randn(4, 2, 24, 4, 8, device=target.device)
     options = Options(window=(9, 0), bias_type="alibi", dropout=0.3, backend="unfused")
+    needs = (False, False)  # so the backward has no residual to rely on
     whole = Inputs(q, k, v, seed=draw_seed(q))
-    outputs, _ = views.forward(whole, options)
-    expected = views.backward(whole, options, outputs, dout, "unfused")
+    outputs, _ = views.forward(whole, options, needs)
+    expected = views.backward(whole, options, outputs, dout, "unfused", needs)
 
     # The second sequence's last two heads and last 14 queries, against two halves of the keys.
     options = options._replace(batch_offset=1, head_offset=2, total_heads=4)
@@ -144,9 +145,9 @@ def test_shards_of_keys_add_up_to_the_whole(target):
             q_rows=Rows(offsets=ints(target, 10)),
             kv_rows=Rows(offsets=ints(target, first)),
         )
-        part, _ = views.forward(shard, options)
+        part, _ = views.forward(shard, options, needs)
         out = out + part.out * (part.lse - outside.lse).exp().mT[..., None]
-        dq = dq + views.backward(shard, options, outside, dout[1:, 10:, 2:], "unfused").dq
+        dq = dq + views.backward(shard, options, outside, dout[1:, 10:, 2:], "unfused", needs).dq
     torch.testing.assert_close((out, dq), (outside.out, expected.dq[1:, 10:, 2:]))
 
 

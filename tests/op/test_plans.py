@@ -35,9 +35,9 @@ def new_plans(monkeypatch):
     """Lists the plans that are made, but for the harness's own, on unfused."""
     plans, make = [], Plan.__init__
 
-    def listed(plan, selection, *arguments, **keywords):
-        make(plan, selection, *arguments, **keywords)
-        plans.extend([plan] * (selection.backend != "unfused"))
+    def listed(plan, *arguments):
+        make(plan, *arguments)
+        plans.extend([plan] * (plan.selection.backend != "unfused"))
 
     monkeypatch.setattr(Plan, "__init__", listed)
     return plans

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from te_attn._core import extension
+from te_attn._core.capabilities import Rule
 from te_attn._core.device import Device
 from te_attn._core.problem import Problem
 
@@ -17,8 +18,11 @@ def not_built(device: Device) -> str:
     return f"it is not built for {device}; reinstall te_attn with TORCH_CUDA_ARCH_LIST={target}"
 
 
+def is_built(part: str) -> Rule:
+    return lambda _, device: None if part in device.built else not_built(device)
+
+
 def pages_need_no_gradient(problem: Problem, device: Device) -> str | None:
-    """A paged cache needs no gradient."""
     if problem.kv_format == "paged" and problem.needs_grad:
         return "it has no backward for a paged cache"
     return None

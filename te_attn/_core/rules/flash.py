@@ -5,7 +5,7 @@ from __future__ import annotations
 from te_attn._core.capabilities import Capabilities
 from te_attn._core.device import Device
 from te_attn._core.problem import Problem
-from te_attn._core.rules.common import not_built, pages_need_no_gradient
+from te_attn._core.rules.common import is_built, not_built, pages_need_no_gradient
 
 _MAX_HEAD_SIZE = 256
 _MIN_SHARED_KB = 99
@@ -13,7 +13,6 @@ _MAX_ROWS = 1 << 28  # so that a position and a window's bound add up in 32 bits
 
 
 def _has_tensor_cores(problem: Problem, device: Device) -> str | None:
-    """On a GPU: sm80 or later, with 99 KB of shared memory per block, and code built for it."""
     if device.arch < 80:
         return f"it needs sm80 or later, and this is {device}"
     if device.shared_memory < _MIN_SHARED_KB * 1024:
@@ -23,27 +22,20 @@ def _has_tensor_cores(problem: Problem, device: Device) -> str | None:
 
 
 def _is_half_precision(problem: Problem, device: Device) -> str | None:
-    """On a GPU: float16 or bfloat16."""
     if problem.dtype not in ("float16", "bfloat16"):
         return f"it takes float16 and bfloat16, not {problem.dtype}; cast, or use autocast"
     return None
 
 
 def _heads_fit(problem: Problem, device: Device) -> str | None:
-    """On a GPU: head sizes up to 256."""
     if (size := max(problem.head_qk, problem.head_v)) > _MAX_HEAD_SIZE:
         return f"it takes head sizes up to {_MAX_HEAD_SIZE}, not {size}"
     return None
 
 
 def _rows_fit(problem: Problem, device: Device) -> str | None:
-    """On a GPU: up to 2^28 tokens in a sequence or a packed buffer."""
     rows = max(problem.tokens_q or problem.seq_q, problem.tokens_kv or problem.seq_kv)
     return f"it takes up to {_MAX_ROWS} tokens, not {rows}" if rows > _MAX_ROWS else None
-
-
-def _is_built_for_the_cpu(problem: Problem, device: Device) -> str | None:
-    return None if "flash_cpu" in device.built else not_built(device)
 
 
 def _is_not_float64(problem: Problem, device: Device) -> str | None:
@@ -53,7 +45,7 @@ def _is_not_float64(problem: Problem, device: Device) -> str | None:
 
 
 _GPU_RULES = (_has_tensor_cores, _is_half_precision, _heads_fit, _rows_fit, pages_need_no_gradient)
-_CPU_RULES = (_is_built_for_the_cpu, _is_not_float64, pages_need_no_gradient)
+_CPU_RULES = (is_built("flash_cpu"), _is_not_float64, pages_need_no_gradient)
 
 
 class FlashCapabilities(Capabilities):

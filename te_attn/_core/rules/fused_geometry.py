@@ -59,7 +59,7 @@ def has_ragged_kernels(arch: int) -> bool:
 
 
 def is_packed(problem: Problem) -> bool:
-    return "thd" in (problem.q_format, problem.kv_format)
+    return "thd" in problem.features
 
 
 def pads_packed_gradients(problem: Problem) -> bool:

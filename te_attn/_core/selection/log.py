@@ -12,6 +12,7 @@ from te_attn._core.problem import Problem
 from te_attn._core.selection.selector import Selection
 from te_attn._version import __version__
 
+Refusals = Mapping[str, Sequence[str]]
 logger = logging.getLogger("DotProductAttention")
 
 # Each backend's name in the log, and what follows it.
@@ -45,11 +46,7 @@ def _set_verbosity(verbosity: int) -> None:
 
 
 def log_refusals(
-    problem: Problem,
-    device: Device,
-    refusals: Mapping[str, Sequence[str]],
-    verbosity: int,
-    versions: Mapping[str, str],
+    problem: Problem, device: Device, refusals: Refusals, verbosity: int, **versions: str
 ) -> None:
     """The call, and what each backend says of it. `versions` names the framework."""
     _set_verbosity(verbosity)

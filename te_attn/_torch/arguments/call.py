@@ -69,16 +69,8 @@ def check_arguments(
             "To apply it, use 'arbitrary' or one of the padding types"
         )
     is_self = choice("attention_type", attention_type, ("self", "cross")) == "self"
-    q, k, v, sizes, options = read_qkv(
-        query_layer,
-        key_layer,
-        value_layer,
-        qkv_layer,
-        kv_layer,
-        qkv_interleave_dim,
-        page_table,
-        options,
-    )
+    matrices = query_layer, key_layer, value_layer, qkv_layer, kv_layer
+    q, k, v, sizes, options = read_qkv(*matrices, qkv_interleave_dim, page_table, options)
     lengths = cu_seqlens_q, cu_seqlens_kv, cu_seqlens_q_padded, cu_seqlens_kv_padded
     if cached_sequences:
         _refuse_beside_a_cache(lengths, sizes, options)

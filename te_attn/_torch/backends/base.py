@@ -15,7 +15,7 @@ gives zeros and passes no gradient to q, k or v. What padding holds never reache
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -52,43 +52,31 @@ class Backend(Capabilities, ABC):
         """
 
 
+@dataclass
 class LaunchOnViews:
     """Runs a `Backend` on tensors as the caller stores them, as `_C.Launch` runs flash."""
 
-    def __init__(
-        self,
-        backend: Backend,
-        problem: Problem,
-        options: Options,
-        device: torch.device,
-        always_takes_residual: bool = False,
-    ) -> None:
-        self.backend, self.problem, self.options = backend, problem, options
-        self.takes_residual = always_takes_residual or problem.has_bias_tensor
+    backend: Backend
+    problem: Problem
+    options: Options
+    device: torch.device
+    always_takes_residual: bool = False
 
-    def forward(self, operands: Sequence[Any], results: Sequence[Any]) -> None:
-        residual = Outputs._make(results).lse_residual
-        if residual is not None and not self.takes_residual:
-            residual.zero_()  # another backend may run the backward
+    def forward(self, operands: Any, results: Any) -> None:
         inputs, outputs = self._views(operands, results)
+        if outputs.lse_residual is None and (unknown := Outputs(*results).lse_residual) is not None:
+            unknown.zero_()  # another backend may run the backward
         self.backend.forward(self.problem, inputs, outputs, **layout.keyword_operands(operands))
 
-    def backward(
-        self,
-        operands: Sequence[Any],
-        results: Sequence[Any],
-        dout: Tensor,
-        dlse: Tensor | None,
-        gradients: Sequence[Any],
-    ) -> None:
+    def backward(self, operands: Any, results: Any, dout: Any, dlse: Any, gradients: Any) -> None:
         inputs, outputs = self._views(operands, results)
         dout = layout.split_heads(dout, inputs, self.options.q_format)
         views, others = layout.canonical_gradients(gradients, self.options)
         others.update(layout.keyword_operands(operands))
         self.backend.backward(self.problem, inputs, outputs, dout, dlse, views, **others)
 
-    def _views(self, operands: Sequence[Any], results: Sequence[Any]) -> tuple[Inputs, Outputs]:
-        inputs = layout.canonical(operands, self.options)
-        out, lse, residual, row_max = results
+    def _views(self, operands: Any, results: Any) -> tuple[Inputs, Outputs]:
+        inputs, (out, lse, residual, row_max) = layout.canonical(operands, self.options), results
         out = layout.split_heads(out, inputs, self.options.q_format)
-        return inputs, Outputs(out, lse, residual if self.takes_residual else None, row_max)
+        takes_residual = self.always_takes_residual or inputs.bias is not None
+        return inputs, Outputs(out, lse, residual if takes_residual else None, row_max)

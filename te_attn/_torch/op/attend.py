@@ -21,7 +21,7 @@ from te_attn._torch.arguments.call import Checked
 from te_attn._torch.op import cache, eager, higher_order, library, steps
 from te_attn._torch.op.cache import NO_KEY, entries, modes, read_key
 from te_attn._torch.op.plan import Plan
-from te_attn._torch.op.planning import plan_forward
+from te_attn._torch.op.planning import Needs, plan_forward
 from te_attn._torch.selection.record import Record, warn_once
 
 # The output, with its heads merged; its log-sum-exp, [batch, heads, seq] or [1, heads, tokens],
@@ -59,11 +59,8 @@ def check_only(
         operands = Operands._make(steps.take(needed, pick(found)))
     else:
         checked = check(scalars, tensors)
-        (operands, needed), warnings, options = (
-            steps.convert(checked),
-            checked.warnings,
-            checked.options,
-        )
+        operands, needed = steps.convert(checked)
+        warnings, options = checked.warnings, checked.options
         if found and (pick := _picker(checked.operands, found)):
             cache.remember(key, (pick, needed, warnings, options))
     warn_once(warnings, record)
@@ -82,17 +79,17 @@ def _as_checked(options: Options, operands: Operands) -> Checked:
 def _attend_anew(checked: Checked, key: Any, found: Any, key_axis: int, record: Any) -> Result:
     warn_once(checked.warnings, record)
     (operands, conversions), options = steps.convert(checked), checked.options
-    needs_grad, needs_bias_grad = gradient_needs(operands)
+    needs = gradient_needs(operands)
     is_transformed = higher_order.is_transformed(operands)
     is_eager = not is_transformed and not _needs_dispatcher(operands)
-    supplies = steps.supplies(operands, options, is_eager, needs_grad)
+    supplies = steps.supplies(operands, options, is_eager, any(needs))
     operands = Operands(*steps.take(supplies, operands))
     if is_transformed:
         return _result(*higher_order.attend_transformed(operands, options, record))
     if not is_eager:
-        return _result(*library.call_op(operands, options, needs_grad, needs_bias_grad, record))
+        return _result(*library.call_op(operands, options, needs, record))
 
-    plan = plan_forward(operands, options, needs_grad, needs_bias_grad)
+    plan = plan_forward(operands, options, needs)
     # The key does not say whether a tensor has a tangent, nor which call is being rerun.
     is_open = internals.in_forward_mode() or (options.dropout and internals.in_backward())
     if found and plan.is_reusable and not is_open and (pick := _picker(checked.operands, found)):
@@ -119,8 +116,7 @@ def max_logit(row_max: Tensor, dtype: torch.dtype) -> Tensor:
     return row_max.amax((0, 2)).to(dtype)
 
 
-def gradient_needs(operands: Operands) -> tuple[bool, bool]:
-    """Whether any operand needs a gradient, and whether the bias does."""
+def gradient_needs(operands: Operands) -> Needs:
     if not torch.is_grad_enabled():
         return False, False
     tensors = {name: getattr(operands, name) for name in DIFFERENTIABLE}
@@ -130,13 +126,9 @@ def gradient_needs(operands: Operands) -> tuple[bool, bool]:
 
 def _needs_dispatcher(operands: Operands) -> bool:
     """Whether something expects to see every op, or a tensor has no plain memory."""
-    if (
-        torch.compiler.is_compiling()
-        or internals.count_dispatch_modes()
-        or internals.is_jit_tracing()
-    ):
+    if torch.compiler.is_compiling() or internals.count_dispatch_modes():
         return True
-    return operands.q.is_meta or not cache.are_plain(operands)
+    return internals.is_jit_tracing() or operands.q.is_meta or not cache.are_plain(operands)
 
 
 def _picker(operands: Operands, found: list[Any]) -> Any:

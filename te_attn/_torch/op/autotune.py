@@ -41,9 +41,8 @@ def tuned_choice(
     with _lock:
         known = tuning.recall(problem, description, reread=True)
         if not ranking.covers(known, names):
-            timings = _time_all(
-                [replace(selection, backend=name) for name in names], operands, options
-            )
+            choices = [replace(selection, backend=name) for name in names]
+            timings = _time_all(choices, operands, options)
             tuning.store(problem, description, {**known, **timings})
         revise()
     return choose(problem, device, settings)
@@ -77,9 +76,9 @@ def _time(choice: Selection, operands: Operands, options: Options) -> float | No
     problem, device = choice.problem, operands.q.device
     setting = choice, options, Settings(forced=choice.backend), device
     results = layout.result_specs(layout.canonical(operands, options), options, problem.needs_grad)
-    forward = Plan(*setting, results)
+    forward = Plan(setting, results, "forward")
     gradients = layout.gradient_specs(operands, problem.needs_bias_grad)
-    backward = Plan(*setting, gradients, is_backward=True)
+    backward = Plan(setting, gradients, "backward")
 
     def call() -> None:
         outputs = Outputs._make(forward.run(operands))

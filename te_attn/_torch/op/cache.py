@@ -22,6 +22,7 @@ from te_attn._torch.selection import choices
 
 MAX_ENTRIES = 2048
 ORDINARY = (Tensor, torch.nn.Parameter)
+_IS_LAZY = (Tensor.is_neg, internals.is_lazy_zero)
 NO_KEY = (None, 0)
 
 # Its first item alone is the key of every call whose key length has the same highest bit.
@@ -35,7 +36,7 @@ def _key_reader(saved_count: int) -> Callable[[Hashable, Any, Any, int], tuple[K
     """csrc/bindings/cache_key.h describes the result."""
     if make := extension.part("key_reader"):
         holders = {PreparedMask: PreparedMask._open}
-        return make(ORDINARY, (Tensor.is_neg, internals.is_lazy_zero), holders, saved_count)
+        return make(ORDINARY, _IS_LAZY, holders, saved_count)
     return lambda *_: (NO_KEY, None)
 
 
@@ -89,11 +90,7 @@ def are_plain(tensors: Any) -> bool:
     That of a subclass may not, nor that of a batch under vmap, a lazy negation or a lazy zero.
     """
     return all(
-        tensor is None
-        or (
-            type(tensor) in ORDINARY
-            and internals.has_storage(tensor)
-            and not (tensor.is_neg() or internals.is_lazy_zero(tensor))
-        )
-        for tensor in tensors
+        type(x) in ORDINARY and internals.has_storage(x) and not any(test(x) for test in _IS_LAZY)
+        for x in tensors
+        if x is not None
     )

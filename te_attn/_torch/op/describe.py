@@ -20,8 +20,9 @@ _SHARED = [name for name in Options._fields if name in Problem.__dataclass_field
 
 
 def describe_problem(
-    operands: Operands, options: Options, needs_grad: bool, needs_bias_grad: bool, asked: Settings
+    operands: Operands, options: Options, needs: tuple[bool, bool], asked: Settings
 ) -> Problem:
+    needs_grad, needs_bias_grad = needs
     inputs, others = layout.canonical(operands, options), layout.keyword_operands(operands).items()
     q, k, v, bias = inputs.q, inputs.k, inputs.v, inputs.bias
     q_rows, kv_rows = inputs.q_rows, inputs.kv_rows

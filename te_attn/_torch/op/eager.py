@@ -58,9 +58,9 @@ class _Attention(torch.autograd.Function):
             options = options._replace(backend=selection.backend)
         if dout is None or is_watched or not cache.are_plain((dout, dlse)):
             wanted = dict(zip(DIFFERENTIABLE, ctx.needs_input_grad[1:], strict=True))
-            choice = library.as_choice(selection.backend)
-            found = library.differentiate(operands, options, wanted, results, choice, dout, dlse)
-            return None, *found.values()
+            out, lse, residual, _ = results
+            given = out, lse, residual, library.as_choice(selection.backend), dout, dlse
+            return None, *library.differentiate(operands, options, wanted, given).values()
         saved.check_storage(tensors)
         plan = plan_gradients(selection, operands, options)
         cache.remember(key, plan)

@@ -95,5 +95,5 @@ def _composite(operands: Operands, options: Options) -> tuple[Tensor, Tensor, Te
 def _choose_unfused(operands: Operands, options: Options) -> Selection:
     """Raises if the caller has ruled it out."""
     settings = current_settings(options.backend)
-    problem = describe_problem(operands, options, True, False, settings)
+    problem = describe_problem(operands, options, (True, False), settings)
     return choose(replace(problem, higher_order=True), operands.q.device, settings)

@@ -18,12 +18,11 @@ from torch import Tensor
 from te_attn._core.operands import DIFFERENTIABLE, Operands, Outputs
 from te_attn._core.options import Options
 from te_attn._core.rules import BACKENDS
-from te_attn._torch.backends.unfused.passes import kept_scores
 from te_attn._torch.internals import is_exporting
 from te_attn._torch.op import layout, saved
 from te_attn._torch.op.cache import ORDINARY
 from te_attn._torch.op.higher_order import differentiate_backward
-from te_attn._torch.op.planning import plan_backward, plan_forward
+from te_attn._torch.op.planning import Needs, plan_backward, plan_forward
 from te_attn._torch.op.schema import Schema
 from te_attn._torch.op.steps import copied_slopes, with_slopes
 from te_attn._torch.selection.choices import current_settings
@@ -41,20 +40,12 @@ _BACKWARD = Schema(
 )
 
 
-def call_op(
-    operands: Operands,
-    options: Options,
-    needs_grad: bool,
-    needs_bias_grad: bool,
-    record: Record | None,
-) -> tuple[Tensor, Tensor, Tensor | None]:
+def call_op(operands: Operands, options: Options, needs: Needs, record: Record | None) -> Any:
     """The output, the lse, and the row maxima if they are asked for."""
     key = None if record is None or not _keeps_records(operands.q) else record.key
-    names_choice = needs_grad or options.dropout or key is not None
+    names_choice = any(needs) or options.dropout or key is not None
     op = torch.ops.te_attn.attention if names_choice else torch.ops.te_attn.inference
-    out, lse, _, row_max, _ = op(
-        *_FORWARD.write(operands, options, needs_grad, needs_bias_grad, key)
-    )
+    out, lse, _, row_max, _ = op(*_FORWARD.write(operands, options, *needs, key))
     return out, lse, row_max if options.return_max_logit else None
 
 
@@ -66,16 +57,10 @@ def _keeps_records(q: Tensor) -> bool:
 
 
 def differentiate(
-    operands: Operands,
-    options: Options,
-    wanted: Mapping[str, bool],
-    results: Sequence[Any],
-    choice: Tensor,
-    dout: Tensor | None,
-    dlse: Tensor | None,
+    operands: Operands, options: Options, wanted: Mapping[str, bool], given: Sequence[Any]
 ) -> dict[str, Tensor | None]:
     """The gradient of each differentiable operand, or None if it is not wanted."""
-    out, lse, residual = results[:3]
+    out, lse, residual, choice, dout, dlse = given
     dout = torch.zeros_like(out) if dout is None else dout
     own = (wanted["bias"], out, lse, residual, choice, dout, dlse if options.return_lse else None)
     gradients = torch.ops.te_attn.attention_backward(*_BACKWARD.write(operands, options, *own))
@@ -108,7 +93,7 @@ def _fakes(specs: Sequence[layout.Spec | None], like: Tensor) -> list[Any]:
 def _forward(names_choice: bool, *arguments: Any) -> tuple[Tensor, ...]:
     operands, options, (needs_grad, needs_bias_grad, key) = _FORWARD.read(arguments)
     operands = with_slopes(operands, options, copied_slopes)
-    plan = plan_forward(operands, options, needs_grad, needs_bias_grad)
+    plan = plan_forward(operands, options, (needs_grad, needs_bias_grad))
     outputs = Outputs._make(plan.run(operands))
     if record := find_record(key):
         plan.report(record, operands)
@@ -156,8 +141,8 @@ def _differentiate(ctx: Any, dout: Tensor | None, dlse: Tensor | None, *_: None)
     *tensors, out, lse, residual, choice = ctx.saved_tensors
     saved.check_unchanged((*tensors, out, lse), ctx.described)
     wanted = dict(zip(_FORWARD.names, ctx.needs_input_grad, strict=False))
-    results = (out, lse, residual)
-    found = differentiate(Operands(*tensors), ctx.options, wanted, results, choice, dout, dlse)
+    given = out, lse, residual, choice, dout, dlse
+    found = differentiate(Operands(*tensors), ctx.options, wanted, given)
     return tuple(map(found.get, wanted))
 
 
@@ -166,53 +151,27 @@ def _save_again(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> No
     ctx.save_for_backward(*operands, choice, dout, dlse)
 
 
-def _differentiate_again(ctx: Any, *cotangents: Tensor) -> tuple[Any, ...]:
+def _derive_again(ctx: Any, *cotangents: Tensor) -> tuple[Any, ...]:
     # The saved output and lse get nothing: their part is counted through q, k and v.
     *tensors, choice, dout, dlse = ctx.saved_tensors
     weights = dict(zip(DIFFERENTIABLE, cotangents, strict=True))
-    found = differentiate_backward(
-        Operands(*tensors), ctx.options, _chosen(choice), dout, dlse, weights
-    )
+    operands, backend = Operands(*tensors), _chosen(choice)
+    found = differentiate_backward(operands, ctx.options, backend, dout, dlse, weights)
     return tuple(map(found.get, _BACKWARD.names[: len(ctx.needs_input_grad)]))
 
 
 _library = torch.library.Library("te_attn", "DEF")
 
 
-def _register(
-    name: str, schema: Schema, run: Any, fake: Any, save: Any, differentiate: Any
-) -> None:
+def _register(name: str, schema: Schema, run: Any, fake: Any, save: Any, derive: Any) -> None:
     uses_cpu = () if name == "inference" else (torch.Tag.cudagraph_unsafe,)
     _library.define(name + schema.text, tags=(torch.Tag.pt2_compliant_tag, *uses_cpu))
     _library.impl(name, run, "CompositeExplicitAutograd")
     torch.library.register_fake(f"te_attn::{name}", fake, lib=_library)
-    torch.library.register_autograd(
-        f"te_attn::{name}", differentiate, setup_context=save, lib=_library
-    )
+    torch.library.register_autograd(f"te_attn::{name}", derive, setup_context=save, lib=_library)
 
 
 for _name, _names_choice in (("attention", True), ("inference", False)):
     _kernels = partial(_forward, _names_choice), partial(_fake_forward, _names_choice)
     _register(_name, _FORWARD, *_kernels, _save, _differentiate)
-_register(
-    "attention_backward", _BACKWARD, _backward, _fake_backward, _save_again, _differentiate_again
-)
-
-
-def _kept_scores_of_each(_: Any, axes: Sequence[Any], seeds: Tensor, *rest: Any) -> Any:
-    kept = [torch.ops.te_attn.kept_scores(seed, *rest) for seed in seeds.unbind(axes[0])]
-    return torch.stack(kept), 0
-
-
-# An op, so that torch.func can take the kernels' dropout pattern from a seed that it has wrapped.
-_library.define(
-    "kept_scores(Tensor seed, SymInt[] shape, float dropout, int head_offset, int batch_offset)"
-    " -> Tensor"
-)
-_library.impl("kept_scores", kept_scores, "CompositeExplicitAutograd")
-torch.library.register_fake(
-    "te_attn::kept_scores",
-    lambda seed, shape, *_: seed.new_empty(shape, dtype=torch.bool),
-    lib=_library,
-)
-torch.library.register_vmap("te_attn::kept_scores", _kept_scores_of_each, lib=_library)
+_register("attention_backward", _BACKWARD, _backward, _fake_backward, _save_again, _derive_again)

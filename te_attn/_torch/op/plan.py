@@ -20,29 +20,25 @@ from te_attn._torch.selection.choices import choose_again
 from te_attn._torch.selection.record import Record
 
 Tensors = Sequence[Any]
+Choice = tuple[Selection, Options, Settings, torch.device]
+_KEYS = PLACES["k"]
 
 
 class Plan:
     """A forward or a backward, ready to run on any tensors like those that it was made for."""
 
-    def __init__(
-        self,
-        selection: Selection,
-        options: Options,
-        settings: Settings,
-        device: torch.device,
-        results: Sequence[Spec | None],
-        is_backward: bool = False,
-    ) -> None:
-        self.options, self.results = options, results
-        self.needs_grad = False  # whether autograd must see the run
-        self.is_reusable = True  # False if making it did something that every call needs
-        self.serves_like_lengths = False  # any key length with the same highest bit
-        self.after_run: Callable[[Tensors, str], None] | None = None  # operands, backend
-        self.described: list[Any] = []  # the tensors that a backward expects to find saved
-        self._settings, self._device, self._is_backward = settings, device, is_backward
-        self._gpu = device.index if device.type == "cuda" else None
-        self._allocators = [_allocator(spec, device) for spec in results]
+    needs_grad = False  # whether autograd must see the run
+    is_reusable = True  # False if making it did something that every call needs
+    serves_like_lengths = False  # any key length with the same highest bit
+    after_run: Callable[[Tensors, str], None] | None = None  # takes the operands and the backend
+    described: Sequence[Any] = ()  # the tensors that a backward expects to find saved
+
+    def __init__(self, choice: Choice, results: Sequence[Spec | None], direction: str) -> None:
+        """`direction` is "forward" or "backward"."""
+        selection, self.options, self._settings, self._device = choice
+        self._direction = direction
+        self._gpu = self._device.index if self._device.type == "cuda" else None
+        self._allocators = [_allocator(spec, self._device) for spec in results]
         self._adopt(selection)
 
     def run(self, *given: Any) -> list[Any]:
@@ -73,17 +69,11 @@ class Plan:
         planner = PLANNERS["unfused" if problem.is_empty else selection.backend]
         passes = planner(problem, self.options, self._device)
         self.selection = selection
-        self._launch = selection.backend, passes.backward if self._is_backward else passes.forward
-
-
-_KEYS = PLACES["k"]
+        self._launch = selection.backend, getattr(passes, self._direction)
 
 
 def _allocator(spec: Spec | None, device: torch.device) -> Callable[[], Any]:
     if spec is None:
         return type(None)
-    strides, step = [], 1
-    for size in reversed(spec.shape):
-        strides.append(step)
-        step *= max(size, 1)
-    return partial(ALLOCATORS[device.type], spec.shape, tuple(strides[::-1]), spec.dtype)
+    strides = torch.empty(spec.shape, device="meta").stride()
+    return partial(ALLOCATORS[device.type], spec.shape, strides, spec.dtype)

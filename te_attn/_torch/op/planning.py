@@ -18,14 +18,14 @@ from te_attn._torch.op.plan import Plan, Tensors
 from te_attn._torch.op.value_check import check_values
 from te_attn._torch.selection.choices import choose, current_settings, holds_for_like_lengths
 
+Needs = tuple[bool, bool]  # whether any operand needs a gradient, and whether the bias does
 
-def plan_forward(
-    operands: Operands, options: Options, needs_grad: bool, needs_bias_grad: bool
-) -> Plan:
+
+def plan_forward(operands: Operands, options: Options, needs: Needs) -> Plan:
     is_rerun = bool(options.dropout) and in_backward()
     first_backend = replay.recall(operands, options) if is_rerun else None
-    request, key_axis = (options, needs_grad, needs_bias_grad), options.kv_format == "bshd"
-    key, _ = cache.read_key(cache.modes(first_backend), request, operands, key_axis)
+    (needs_grad, _), key_axis = needs, options.kv_format == "bshd"
+    key, _ = cache.read_key(cache.modes(first_backend), (options, needs), operands, key_axis)
     if plan := cache.entries.get(key) or cache.entries.get(key[0]):
         return plan
 
@@ -33,7 +33,7 @@ def plan_forward(
     settings, device = current_settings(options.backend), operands.q.device
     settings = settings._replace(forced=first_backend or settings.forced)
     inputs = layout.canonical(operands, options)
-    problem = describe_problem(operands, options, needs_grad, needs_bias_grad, settings)
+    problem = describe_problem(operands, options, needs, settings)
     if settings.check_values:
         check_values(problem, inputs)
     selection = choose(problem, device, settings)
@@ -41,7 +41,7 @@ def plan_forward(
         selection = tuned_choice(selection, operands, options, settings)
 
     results = layout.result_specs(inputs, options, needs_grad)
-    plan = Plan(selection, options, settings, device, results)
+    plan = Plan((selection, options, settings, device), results, "forward")
     plan.needs_grad = needs_grad
     plan.is_reusable = not settings.check_values and not (tunes and is_open(selection))
     plan.serves_like_lengths = holds_for_like_lengths(selection, device, settings)
@@ -69,7 +69,7 @@ def plan_backward(
     operands = Operands._make(operands)
     saved.check_dtypes(operands)
     settings, device = current_settings(options.backend), operands.q.device
-    problem = describe_problem(operands, options, True, needs_bias_grad, settings)
+    problem = describe_problem(operands, options, (True, needs_bias_grad), settings)
     if backend is None:
         selection = choose(problem, device, settings)
     else:
@@ -89,4 +89,4 @@ def plan_gradients(selection: Selection, operands: Operands, options: Options) -
     if problem.dropout:  # another backend would drop other scores than the forward did
         settings = settings._replace(forced=selection.backend)
     gradients = layout.gradient_specs(operands, problem.needs_bias_grad)
-    return Plan(selection, options, settings, operands.q.device, gradients, is_backward=True)
+    return Plan((selection, options, settings, operands.q.device), gradients, "backward")

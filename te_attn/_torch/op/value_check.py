@@ -24,13 +24,13 @@ def _check_side(side: str, rows: Rows, longest: int, tokens: int | None) -> None
     if rows.cu_seqlens is None:
         return
     name = f"cu_seqlens_{side}"
-    lengths = _lengths(name, rows.cu_seqlens, tokens)
+    lengths = read_lengths(name, rows.cu_seqlens, tokens)
     limit = "the tensor's length" if tokens is None else f"max_seqlen_{side}"
     if max(lengths, default=0) > longest:
         raise ValueError(f"{name} holds a sequence of {max(lengths)} tokens; {limit} is {longest}")
     if rows.starts is None:
         return
-    slots = _lengths(f"{name}_padded", rows.starts, tokens)
+    slots = read_lengths(f"{name}_padded", rows.starts, tokens)
     for index, (length, slot) in enumerate(zip(lengths, slots, strict=True)):
         if length > slot:
             raise ValueError(
@@ -39,7 +39,7 @@ def _check_side(side: str, rows: Rows, longest: int, tokens: int | None) -> None
             )
 
 
-def _lengths(name: str, cumulative: Tensor, tokens: int | None) -> list[int]:
+def read_lengths(name: str, cumulative: Tensor, tokens: int | None = None) -> list[int]:
     values = cumulative.tolist()
     if values[0] != 0:
         raise ValueError(f"{name} starts at {values[0]}; expected 0")

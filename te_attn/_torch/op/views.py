@@ -12,7 +12,7 @@ from te_attn._core.selection.selector import Selection
 from te_attn._torch.op import layout
 from te_attn._torch.op.attend import Result, attend_checked
 from te_attn._torch.op.cache import are_plain
-from te_attn._torch.op.planning import plan_backward, plan_forward
+from te_attn._torch.op.planning import Needs, plan_backward, plan_forward
 from te_attn._torch.op.steps import with_slopes
 from te_attn._torch.selection.record import Record
 
@@ -23,28 +23,21 @@ def differentiable(inputs: Inputs, options: Options, record: Record | None = Non
     return layout.split_heads(out, inputs, options.q_format), lse, max_logit
 
 
-def forward(
-    inputs: Inputs, options: Options, needs_grad: bool = False, needs_bias_grad: bool = False
-) -> tuple[Outputs, Selection]:
+def forward(inputs: Inputs, options: Options, needs: Needs) -> tuple[Outputs, Selection]:
     """The forward alone, outside autograd. Dropout needs `inputs.seed`."""
     operands = _operands(inputs, options)
-    plan = plan_forward(operands, options, needs_grad, needs_bias_grad)
+    plan = plan_forward(operands, options, needs)
     out, *statistics = plan.run(operands)
     return Outputs(layout.split_heads(out, inputs, options.q_format), *statistics), plan.selection
 
 
 def backward(
-    inputs: Inputs,
-    options: Options,
-    outputs: Outputs,
-    dout: Tensor,
-    backend: str,
-    needs_bias_grad: bool = False,
+    inputs: Inputs, options: Options, outputs: Outputs, dout: Tensor, backend: str, needs: Needs
 ) -> Gradients:
     """The backward alone. `outputs` may be those of a problem of which these keys are a part."""
     out, dout = (layout.merge_heads(_readable(x), options.q_format) for x in (outputs.out, dout))
     given = _operands(inputs, options), outputs._replace(out=out), dout, None
-    gradients = plan_backward(given, options, needs_bias_grad, backend).run(*given)
+    gradients = plan_backward(given, options, needs[1], backend).run(*given)
     return layout.canonical_gradients(gradients, options)[0]
 
 

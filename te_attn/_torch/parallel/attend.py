@@ -55,13 +55,11 @@ def attend_sharded(
         exchange = HeadExchange(head_group, ring_size, inputs, options)
         options, shaped = exchange.options, exchange.scatter(shapes_only=True)
     blocks = Blocks(route.group, shaped, options, match) if ring_size > 1 else None
-    calls = (
-        [(block.inputs, block.options) for block in blocks.kinds(shaped)]
-        if blocks
-        else [(shaped, options)]
-    )
+    calls = [(shaped, options)]
+    if blocks:
+        calls = [(block.inputs, block.options) for block in blocks.kinds(shaped)]
     for call, own in calls:  # raises if there is no backend for it
-        problem = describe_problem(layout.as_operands(call, own), own, *needs, settings)
+        problem = describe_problem(layout.as_operands(call, own), own, needs, settings)
         choose(problem, inputs.q.device, settings)
 
     if exchange:

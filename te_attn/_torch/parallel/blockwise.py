@@ -50,7 +50,7 @@ class _Blockwise(torch.autograd.Function):
         backends = []
         for source, shard in route.shards(shard_of(inputs)):
             for block in blocks.against(inputs, source, shard):
-                outputs, record.latest = views.forward(block.inputs, block.options, *needs)
+                outputs, record.latest = views.forward(block.inputs, block.options, needs)
                 backends.append(record.latest.backend)
                 if block.q_half in merges:
                     merges[block.q_half].add(outputs)
@@ -82,7 +82,8 @@ class _Blockwise(torch.autograd.Function):
                 "create_graph is set; expected False, as attention has no second derivative "
                 "under cp_comm_type 'p2p', 'all_gather' or 'a2a+p2p'"
             )
-        blocks, route, _, (_, needs_bias_grad) = ctx.call
+        blocks, route, _, needs = ctx.call
+        _, needs_bias_grad = needs
         out, early_lse, early_residual, late_lse, late_residual, *tensors = ctx.saved_tensors
         statistics = (early_lse, early_residual), (late_lse, late_residual)
         inputs = nest(tensors)
@@ -99,7 +100,7 @@ class _Blockwise(torch.autograd.Function):
                     whole = Outputs(half(out, block.q_half), lse, residual)
                     upstream, backend = half(dout, block.q_half), next(backends)
                     found = views.backward(
-                        block.inputs, block.options, whole, upstream, backend, needs_bias_grad
+                        block.inputs, block.options, whole, upstream, backend, needs
                     )
                     half(dq, block.q_half).add_(found.dq)
                     shares.append((block.kv_half, found.dk, found.dv))

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from itertools import pairwise
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from te_attn._core.operands import Inputs, Rows
 from te_attn._torch.internals import count_changes
+from te_attn._torch.op.value_check import read_lengths
 
 
 class LengthsMatch(NamedTuple):
@@ -72,14 +72,6 @@ def _lengths(
         if length > room:
             raise ValueError(f"{name} holds a sequence of {length} tokens; expected at most {room}")
     return stored, real
-
-
-def read_lengths(name: str, cumulative: Tensor) -> list[int]:
-    values = cumulative.tolist()
-    lengths = [after - before for before, after in pairwise(values)]
-    if values[0] != 0 or min(lengths, default=0) < 0:
-        raise ValueError(f"{name} is {cumulative}; expected a running total that starts at 0")
-    return lengths
 
 
 def check_divides(name: str, lengths: list[int], ranks: int) -> None:

@@ -52,10 +52,10 @@ def choose(problem: Problem, device: torch.device, settings: Settings) -> Select
     try:
         selection = select(problem, description, settings)
     except NoBackendError as error:
-        log.log_refusals(problem, description, error.refusals, settings.verbosity, _VERSIONS)
+        log.log_refusals(problem, description, error.refusals, settings.verbosity, **_VERSIONS)
         log.log_choice(None)
         raise
-    log.log_refusals(problem, description, selection.refusals, settings.verbosity, _VERSIONS)
+    log.log_refusals(problem, description, selection.refusals, settings.verbosity, **_VERSIONS)
     log.log_choice(selection)
     _warn_of_slow_path(selection, description, settings)
     return selection

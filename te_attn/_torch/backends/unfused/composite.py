@@ -13,6 +13,7 @@ from torch import Tensor
 
 from te_attn._core.operands import Inputs, Rows
 from te_attn._core.options import Options
+from te_attn._torch.backends.unfused.dropout import kept_scores
 from te_attn._torch.backends.unfused.passes import rounds_float32_products
 
 
@@ -78,7 +79,7 @@ def composite_attention(inputs: Inputs, options: Options) -> tuple[Tensor, Tenso
         probs, lse, row_max = _softmax(scores, inputs.sink, queries.real[:, None, :, None])
         if options.dropout:
             pattern = (scores.shape, options.dropout, options.head_offset, options.batch_offset)
-            kept = torch.ops.te_attn.kept_scores(inputs.seed, *pattern)
+            kept = kept_scores(inputs.seed, *pattern)
             probs = probs * kept / (1 - options.dropout)
         out = queries.restore(probs @ v, q.shape[1], 0).to(q.dtype)
     lse, row_max = (queries.restore(x, q.shape[1], -math.inf)[..., 0].mT for x in (lse, row_max))

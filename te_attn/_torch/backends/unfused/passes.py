@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -31,7 +29,7 @@ class Pass:
         self.operand = q.dtype if q.is_cuda and _WIDE_PRODUCTS else self.real
         # torch's setting is global, so it is avoided, not changed.
         self.widens = self.operand == torch.float32 and rounds_float32_products(q.is_cuda)
-        self.stream = _stream(q)
+        self.stream = stream_of(q)
         self.spans = measure_spans(problem, inputs)
         self.tiling = Tiling(problem, inputs, self.spans)
 
@@ -64,17 +62,8 @@ class Pass:
             assert group.first_rows is not None
             placement = torch.stack((group.sequences, group.first_rows), dim=1).int()
             origin = (0, 0, keys.start)
-        step = extension.part("unfused").Step(
-            extension.native(self.problem),
-            self.inputs,
-            self.outputs,
-            self.spans,
-            placement,
-            origin,
-            scores,
-            probs,
-        )
-        return step, probs
+        call = extension.native(self.problem), self.inputs, self.outputs, self.spans
+        return extension.part("unfused").Step(*call, placement, origin, scores, probs), probs
 
 
 class Forward(Pass):
@@ -154,31 +143,10 @@ def measure_spans(problem: Problem, inputs: Inputs) -> Tensor:
     """int32 [batch, 2, 4]: the start, first row, end and position of each sequence's two sides."""
     spans = inputs.q.new_zeros((problem.batch, 2, 4), dtype=torch.int32)
     if problem.batch:
-        extension.part("unfused").measure(extension.native(problem), inputs, spans, _stream(spans))
-    return spans
-
-
-def kept_scores(
-    seed: Tensor, shape: Sequence[int], dropout: float, head_offset: int, batch_offset: int
-) -> Tensor:
-    """Bool [batch, heads, seq_q, seq_kv]: the scores that dropout keeps under this seed."""
-    scores, probs = (seed.new_zeros(shape, dtype=torch.float32) for _ in range(2))
-    if scores.numel():
-        # With equal scores, a probability is 0 only where it is dropped.
-        batch, heads, seq_q, seq_kv = shape
-        sizes = {"batch": batch, "heads": heads, "kv_heads": heads, "head_qk": 1, "head_v": 1}
-        problem = Problem(dtype="float32", seq_q=seq_q, seq_kv=seq_kv, **sizes)  # type: ignore[arg-type]
-        problem = replace(
-            problem, dropout=dropout, head_offset=head_offset, batch_offset=batch_offset
+        extension.part("unfused").measure(
+            extension.native(problem), inputs, spans, stream_of(spans)
         )
-        inputs = Inputs(scores, scores, scores, seed=seed)
-        outputs = Outputs(probs, scores.new_empty(shape[:3]))
-        with torch.cuda.device_of(seed):
-            where = measure_spans(problem, inputs), None, (0, 0, 0)
-            extension.part("unfused").Step(
-                extension.native(problem), inputs, outputs, *where, scores, probs
-            ).run(_stream(scores), torch.get_num_threads())
-    return probs != 0
+    return spans
 
 
 @constant_when_compiled
@@ -188,7 +156,7 @@ def rounds_float32_products(on_gpu: bool) -> bool:
     return library.matmul.fp32_precision in ("tf32", "bf16")
 
 
-def _stream(tensor: Tensor) -> int | None:
+def stream_of(tensor: Tensor) -> int | None:
     return devices.current_stream(tensor) if tensor.is_cuda else None
 
 
