@@ -52,7 +52,9 @@ def constant_when_compiled(function: T) -> T:
 
 
 def is_exporting() -> bool:
-    return torch.compiler._is_exporting_flag  # torch 2.9 traces the public function as always true
+    # torch 2.9 traces is_exporting() as always true, and 2.16 no longer has the flag behind it.
+    flag = getattr(torch.compiler, "_is_exporting_flag", None)
+    return torch.compiler.is_exporting() if flag is None else flag
 
 
 def in_forward_mode() -> bool:
