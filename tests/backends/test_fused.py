@@ -199,9 +199,7 @@ def test_hopper_is_right_where_other_gpus_are_refused(name):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(
-    ("dtype", "low"), [("fp16", -65504), ("bf16", -1e4), ("bf16", -1e8), ("bf16", -1e9)]
-)
+@pytest.mark.parametrize(("dtype", "low"), [("fp16", -65504), ("bf16", -1e4), ("bf16", -1e8)])
 def test_rows_of_a_bias_that_are_low_throughout(dtype, low):
     case = BIASED.but(dtype=dtype, bias_axes="1hqk")
     data = make_data(case, "cuda")

@@ -5,6 +5,7 @@ import torch
 
 import te_attn
 from harness import Call, Case, check, make_data, packed, run, targets
+from harness.error_rule import violations
 
 pytestmark = targets.on(targets.EVERY_CHOICE)
 BIASED = {"bias_type": "post_scale_bias"}
@@ -42,6 +43,15 @@ def test_row_at_the_lowest_finite_bias_is_not_hidden(target, dtype):
     data = make_data(case, target.device)
     data.bias[:, :, 0] = torch.finfo(data.bias.dtype).min
     check(case, target, data)
+
+
+def test_bias_that_swallows_the_scores_acts_as_the_lowest_one(target):
+    """float32 loses a score that it adds to -1e9. The float64 reference does so only far below."""
+    case = Case(200, 200, bias_axes="1hqk", **BIASED)
+    low, lowest = (make_data(case, target.device) for _ in range(2))
+    for data, value in ((low, -1e9), (lowest, torch.finfo(torch.bfloat16).min)):
+        data.bias[:, :, :70] = data.bias[..., :90] = value
+    assert not violations(case, lowest, run(case, target, low))
 
 
 @pytest.mark.parametrize("padding", ["cu_seqlens", "right", "left"])
