@@ -36,6 +36,8 @@ assert_on_device = torch._assert_async  # without waiting for a GPU
 keep_gpu_busy = torch.cuda._sleep  # for a number of cycles
 never_compiled = torch._disable_dynamo  # torch.compiler.disable, without importing the compiler
 
+torch_sdpa = torch._C._nn.scaled_dot_product_attention  # whatever has taken its public name
+
 # For the benchmark's model and peers.
 add_to_each = torch._foreach_add_
 flash_attention_2 = torch.ops.aten._flash_attention_forward
@@ -49,6 +51,11 @@ def constant_when_compiled(function: T) -> T:
     """`torch.compiler.assume_constant_result`, without the second that it spends on imports."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
+
+
+def script_as(function: Callable[..., Any], op: str) -> None:
+    """Have TorchScript compile a call of `function` as a call of `op`."""
+    torch.jit._builtins._register_builtin(function, op)
 
 
 def is_exporting() -> bool:

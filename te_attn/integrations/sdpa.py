@@ -13,8 +13,18 @@ from torch.nn.attention.bias import CausalBias, CausalVariant
 from te_attn import attention
 from te_attn.integrations._band import CAUSAL, FULL
 from te_attn.integrations._scalars import flag, number
+from te_attn.integrations._sdpa_patch import Patch
 
-__all__ = ["scaled_dot_product_attention"]
+__all__ = ["patch", "scaled_dot_product_attention"]
+
+
+def patch() -> Patch:
+    """Send this process's calls of torch's `scaled_dot_product_attention` to te_attn.
+
+    It acts at once, on every thread. To undo it, use the result in a `with` statement or call its
+    `undo`. A call that te_attn cannot take goes to torch, and the first such call warns.
+    """
+    return Patch(scaled_dot_product_attention)
 
 
 def scaled_dot_product_attention(
