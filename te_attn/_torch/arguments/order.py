@@ -28,7 +28,14 @@ def softcap_may_be_left_out(function: Function) -> Function:
         return function(*arguments, **keywords)
 
     # torch 2.9 cannot run a program that it exported strictly from tensors in *arguments.
-    def forward(self, query_layer=None, key_layer=None, value_layer=None, *rest, **keywords):  # type: ignore[no-untyped-def]
+    def forward(
+        self: Any,
+        query_layer: Any = None,
+        key_layer: Any = None,
+        value_layer: Any = None,
+        *rest: Any,
+        **keywords: Any,
+    ) -> Any:
         entry = call if rest else function
         return entry(self, query_layer, key_layer, value_layer, *rest, **keywords)
 

@@ -32,10 +32,8 @@ def _kind(operands: Operands, options: Options) -> int:
 def _state_reader(device: torch.device) -> Callable[[Sequence[Any]], Hashable]:
     if device.type != "cuda":
         return lambda operands: int(operands[_SEED][0])
-    generator, is_capturing = (
-        torch.cuda.default_generators[device.index],
-        torch.cuda.is_current_stream_capturing,
-    )
+    generator = torch.cuda.default_generators[device.index]
+    is_capturing = torch.cuda.is_current_stream_capturing
     return lambda _: is_capturing() or (generator.initial_seed(), generator.get_offset())
 
 
