@@ -74,7 +74,9 @@ class Reference:
                 f"{name} is off by {error:.1e} of its norm ({allowed:.0e} passes)"
             )
         if noise and name == "out":
-            gain = float(actual @ expected) / size**2
+            # Each row counts alike, or the first few of a causal mask would decide it by chance.
+            rows, right = actual.view(-1, row.head_v), expected.view(-1, row.head_v)
+            gain = float(((rows * right).sum(1) / right.square().sum(1)).nanmean())
             if error < noise / 2 or abs(gain - 1) > 0.05:
                 raise WrongResultError(f"dropout gave noise of {error:.2f} and gain of {gain:.2f}")
         return error

@@ -96,7 +96,7 @@ def _step() -> Iterator[Workload]:
 def _host() -> Iterator[Workload]:
     small = make_row("host", "small-call", 1, 64, (2, 2), 64, host_time=True)
     yield small
-    yield replace(small, name="small-dropout", dropout=0.1)
+    yield replace(small, name="small-dropout", mask_type="no_mask", dropout=0.1)
     yield replace(
         small, name="small-padding", mask_type="padding", lengths=(64,), padding_mask=True
     )
