@@ -17,7 +17,9 @@ struct Target {
   Family family = Family::kSm80;
   bool long_rows = false;
   bool one_pass = false;  // the backward, if there is such a kernel
-  int key_parts = 1;      // blocks that share the query heads of one key head, in the backward
+  // The blocks that share a tile of keys in the backward. They divide its query heads, and if there
+  // are more blocks than heads, each head's queries.
+  int key_parts = 1;
   int bias_batches = 1, bias_heads = 1;  // of the parts in which a bias's gradient is summed
 };
 

@@ -16,7 +16,7 @@ constexpr double kScoreTime = 3.4e-7;
 constexpr int kNarrowestWidth = 170;
 constexpr double kWorkColumns = 100;  // starting and finishing a work costs as much as these
 constexpr double kMemoryRate = 3e6;   // bytes
-constexpr double kMergeTime = 4;      // apart from moving the parts
+constexpr double kMergeTime = 5.5;    // apart from moving the parts
 
 double mean_length(const Extent& extent, int batch) {
   return extent.packed ? smaller<double>(1.0 * extent.rows / batch, extent.max_length)
@@ -46,17 +46,20 @@ double time_with_splits(const Target& target, const Params& params, const Kernel
   const auto [mean, most] = visited_columns(problem, kernel, packed_heads(params, kernel));
   const int width = problem.head_qk + problem.head_v;
   const auto work_time = [&](double columns) {
-    return columns * kernel.rows * larger(width, kNarrowestWidth) * kScoreTime / kernel.pace;
+    return columns * kernel.rows * larger(kernel.head_qk + kernel.head_v, kNarrowestWidth) *
+           kScoreTime / kernel.pace;
   };
+  // With one buffer for what it holds, a kernel cannot overlap one work with the next.
+  const double fixed_columns = kernel.stores_by_tma ? kWorkColumns : 1.5 * kWorkColumns;
   const auto whole_tiles = [&](double columns) {
-    return std::ceil(columns / splits / kernel.columns) * kernel.columns + kWorkColumns;
+    return std::ceil(columns / splits / kernel.columns) * kernel.columns + fixed_columns;
   };
   // Works of many lengths fill each other's gaps, and equal ones run in waves.
   const double waves = 1.0 * row_tiles(target, params, kernel) * splits / target.multiprocessors;
   const double computing =
       mean > 0.9 * most
           ? std::ceil(waves) * work_time(whole_tiles(most))
-          : larger(waves * work_time(mean / splits + kernel.columns / 2 + kWorkColumns),
+          : larger(waves * work_time(mean / splits + kernel.columns / 2 + fixed_columns),
                    work_time(whole_tiles(most)));
   const double reading = 2.0 * width * most * problem.batch * problem.kv_heads / kMemoryRate;
   const double queries = problem.batch * mean_length(problem.q, problem.batch) * problem.heads;

@@ -7,7 +7,8 @@ namespace te_attn::flash {
 
 // Dropout and the skipping of masked tiles both need a row tile to be of one head.
 inline int packed_heads(const Params& params, const Kernel& kernel) {
-  return kernel.pass == Pass::kDecode && !params.inputs.seed && !params.mask ? params.group : 1;
+  return kernel.pass == Pass::kDecode && !params.inputs.seed && !params.mask ? int{params.group}
+                                                                             : 1;
 }
 
 // How many keys one row tile sees, at the most.

@@ -12,9 +12,10 @@
 namespace te_attn::flash {
 namespace {
 
-constexpr int kMaxDecodeQueries = 16, kMaxDecodeRows = 64;    // in the sm80 family
-constexpr int kFewestHopperKeys = 256, kMostHopperWaves = 8;  // for decoding with a few rows
-constexpr int kSmallestPageBox = 8;                           // the period of the swizzle
+constexpr int kMaxDecodeQueries = 16, kMaxDecodeRows = 64;  // in the sm80 family
+constexpr int kFewestHopperKeys = 256;
+constexpr int kLongStreamKeys = 2048;  // for each multiprocessor
+constexpr int kSmallestPageBox = 8;    // the period of the swizzle
 
 Family family_for(const Call& call, const Params& params, Pass pass) {
   const bool is_matrix = params.gradients.dbias.size[2] > 1;
@@ -98,10 +99,11 @@ CatalogueEntry* hopper_decoding_kernel(const Call& call, const Params& params) {
   if (!kernel || keys_per_tile(params.problem, *kernel) < kFewestHopperKeys) return nullptr;
   const Target& target = call.target;
   if (int64_t{params.problem.q.max_length} * params.group <= kMaxDecodeQueries) {
-    // Many small blocks at once hide the start of each, which one large block cannot.
-    const bool are_many =
-        row_tiles(target, params, *kernel) > kMostHopperWaves * target.multiprocessors;
-    return are_many && packed_heads(params, *kernel) == params.group ? nullptr : kernel;
+    // One large block starts sooner, but several small ones read a long stream faster.
+    const int64_t keys = row_tiles(target, params, *kernel) *
+                         (keys_per_tile(params.problem, *kernel) + kFewestHopperKeys);
+    const bool is_long = keys > int64_t{kLongStreamKeys} * target.multiprocessors;
+    return is_long && packed_heads(params, *kernel) == params.group ? nullptr : kernel;
   }
   if (params.inputs.page_table) return kernel;
   const Kernel* ordinary = best_that_fits(call, params, Pass::kForward, Family::kSm90);

@@ -3,6 +3,7 @@
 
 #include "common/arguments.h"
 #include "common/ranges.h"
+#include "flash/divisor.h"
 #include "flash/features.h"
 
 namespace te_attn::flash {
@@ -122,16 +123,20 @@ struct alignas(16) ListedTile {
 struct Schedule {
   bool transposed = false;
   int tile_rows = 0;
-  int heads = 0;           // works per row tile
+  Divisor heads;           // works per row tile
   int heads_per_work = 1;  // query heads that a key tile visits in turn
-  int packed_heads = 1;    // query heads that share one row tile
-  int splits = 1;          // works that share one row tile's columns
+  Divisor packed_heads;    // query heads that share one row tile
+  Divisor splits;          // works that share one row tile's columns
   int max_works = 0;
 
   // Heads run in sections whose columns fit the L2 cache; inside one, long tiles come first.
   int cached_columns = 0, min_section_works = 0, sharing_heads = 1;
   bool last_tile_first = false, batch_fastest = false;
-  int tiles = 0, section_heads = 0;  // when all sequences are alike
+
+  // When all sequences are alike, a section may span batch entries.
+  int tiles = 0;
+  Divisor section_works, section_heads, last_section_heads;
+  Divisor fastest_axis;  // the heads of a batch entry, or the reverse
 
   ListedTile* list = nullptr;  // when they are not
   int* listed = nullptr;       // the length of the list
@@ -153,7 +158,7 @@ struct Params {
   Gradients gradients;  // dbias may have several parts, and dsink has one for each query
 
   unsigned features = 0;
-  int group = 1;  // query heads per key head
+  Divisor group;  // query heads per key head
   bool stages_bias = false;
   int page_box_rows = 0;  // that TMA copies from a page at a time
   ScoreConstants constants;

@@ -72,7 +72,7 @@ void allocate_key_sums(const Call& call, Params& params, int parts) {
 void run_kernel(const Call& call, Params& params, CatalogueEntry& kernel,
                 const Leftovers& leftovers) {
   params.schedule = schedule_for(call, params, kernel);
-  if (params.schedule.splits > 1) {
+  if (kernel.pass == Pass::kDecode && params.schedule.splits > 1) {
     params.parts = allocate_splits(call, params.problem, params.schedule.splits);
   }
   prepare_schedule(call, params, leftovers);

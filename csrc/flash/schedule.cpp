@@ -40,11 +40,20 @@ void assign_heads(const Call& call, const Params& params, const Kernel& kernel,
     schedule.heads = problem.heads / schedule.packed_heads * schedule.splits;
   } else if (schedule.transposed) {
     schedule.heads = problem.kv_heads * call.target.key_parts;
-    schedule.heads_per_work = problem.heads / schedule.heads;
+    schedule.heads_per_work = ceil_div<int>(params.group, call.target.key_parts);
+    schedule.splits = ceil_div<int>(call.target.key_parts, params.group);
   } else {
     schedule.heads = problem.heads;
     schedule.sharing_heads = params.group;
   }
+}
+
+void set_sections(const Problem& problem, int heads, Schedule& schedule) {
+  const int all_heads = schedule.heads * problem.batch;
+  schedule.section_heads = heads;
+  schedule.section_works = heads * schedule.tiles;
+  schedule.last_section_heads = larger(all_heads % heads, 1);
+  schedule.fastest_axis = schedule.batch_fastest ? problem.batch : int{schedule.heads};
 }
 
 void order_works(const Call& call, const Params& params, const Kernel& kernel, Schedule& schedule) {
@@ -73,8 +82,10 @@ void order_works(const Call& call, const Params& params, const Kernel& kernel, S
   }
   if (!schedule.list) {
     const int columns = (schedule.transposed ? problem.q : problem.kv).max_length;
-    schedule.section_heads =
-        schedule.section_heads_for(schedule.heads * problem.batch, schedule.tiles, columns);
+    set_sections(
+        problem,
+        schedule.section_heads_for(schedule.heads * problem.batch, schedule.tiles, columns),
+        schedule);
   }
   // Even equal works are handed out by a counter: another stream's kernel may hold multiprocessors.
   if (kernel.family == Family::kSm90 && schedule.max_works > call.target.multiprocessors) {
@@ -97,8 +108,9 @@ Schedule schedule_for(const Call& call, const Params& params, const Kernel& kern
 Schedule schedule_queries(const Call& call, const Params& params) {
   Schedule schedule;
   schedule.tile_rows = kPreparedQueries;
-  schedule.heads = schedule.sharing_heads = schedule.section_heads = params.problem.heads;
+  schedule.heads = schedule.sharing_heads = params.problem.heads;
   count_works(call, params, true, schedule);
+  set_sections(params.problem, params.problem.heads, schedule);
   return schedule;
 }
 

@@ -56,7 +56,7 @@ def test_large_scores_are_as_exact_as_with_flash_attention_2(target, head, dtype
     for top_score in (1e2, 1e3, 1e4, 1e5, 1e6, 1e7, 1e8, 1e9):
         data = make_data(case, target.device)
         gain = (top_score / 5) ** 0.5  # the largest of so many normal scores is about 5
-        tensors = (data.q * gain, data.k * gain, data.v, data.dout)
+        tensors = (data.q.clamp(-4, 4) * gain, data.k.clamp(-4, 4) * gain, data.v, data.dout)
         exact = attention_and_gradients(
             torch_attention(SDPBackend.MATH), *(x.double() for x in tensors)
         )

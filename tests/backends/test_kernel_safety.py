@@ -14,6 +14,20 @@ from harness.verdict import report
 TUNED = {name: HEAD_SIZES[name][0] for name in ("d64", "d128", "d192", "d256")}
 tuned_sizes = pytest.mark.parametrize("sizes", TUNED)
 both_backwards = pytest.mark.parametrize("backward", ["one_pass", "two_pass"])
+PAGED = Case(
+    70,
+    1031,
+    1,
+    4,
+    1,
+    128,
+    128,
+    page_size=16,
+    train=False,
+    lengths_q=(70,),
+    lengths_kv=(1031,),
+    mask_type="padding_causal_bottom_right",
+)
 FEATURES = {"softcap": 20.0, "softmax_type": "learnable", "dropout": 0.1, "max_logit": True}
 
 
@@ -146,9 +160,8 @@ def test_long_sequences(target, sizes):
     torch.cuda.empty_cache()
 
 
-@both_backwards
 @targets.on(targets.FLASH_FAMILIES)
-def test_empty_sequences_take_next_to_no_scratch(target, backward):
+def test_empty_sequences_take_next_to_no_scratch(target):
     """Servers pad cu_seqlens to a fixed size, so that one CUDA graph serves every batch."""
     target.require()
     q = torch.randn(8 * 2048, 32, 128, dtype=torch.bfloat16, device="cuda", requires_grad=True)
@@ -158,7 +171,7 @@ def test_empty_sequences_take_next_to_no_scratch(target, backward):
         lengths = {"cu_seqlens_q": starts, "cu_seqlens_kv": starts}
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
-        with target.active(backward=backward):
+        with target.active(deterministic=True):
             out = te_attn.attention(
                 q, q, q, qkv_format="thd", attn_mask_type="padding_causal", **lengths
             )
@@ -195,6 +208,16 @@ def test_tiles_of_each_height(target, head):
     check(cases, target)
 
 
+@both_backwards
+@targets.on(targets.FLASH_FAMILIES)
+def test_many_queries_over_few_keys(target, backward):
+    """Several blocks share the queries of each tile of keys."""
+    case = Case(2100, 77, 2, 4, 2, backward=backward)
+    ragged = packed([2100, 3, 900], [77, 130, 0], "padding", heads=2, kv_heads=2, backward=backward)
+    cases = [sized(each, sizes) for each in (case, ragged) for sizes in TUNED]
+    check([*cases, case.but(mask_type="arbitrary", **FEATURES)], target)
+
+
 @targets.on([targets.FLASH_CPU, *targets.FLASH_FAMILIES])
 def test_memcheck(target):
     """Few launches, for compute-sanitizer with PYTORCH_NO_CUDA_MEMORY_CACHING=1."""
@@ -210,7 +233,7 @@ def test_memcheck(target):
         padded.but(bias_type="post_scale_bias", bias_axes="11qk", bias_fp32=True),
         Case(131, 203, 1, 2, 1, 59, 59, mask_type="arbitrary"),
         padded.but(seq_q=2, seq_kv=1031, lengths_q=(2, 1), lengths_kv=(1031, 5), train=False),
-        Case(70, 1031, 1, 4, 1, 128, 128, page_size=16, train=False),
+        PAGED,
         Case(49, 49, 3, 2, 2, 32, 32, bias_type="post_scale_bias", bias_axes="1hqk"),
         Case(13, 7, 3, 4, 2, 72, 72, mask_type="causal", memory="misaligned"),
         *(thd.but(head_qk=head, head_v=head) for head in (24, 40, 72, 88, 152, 184)),

@@ -20,9 +20,9 @@ void add(Lengths lengths = Lengths::kAny) {
 // A warp for every 16 keys.
 template <int kHead, typename Features, int kKeys>
 void add_whole() {
-  constexpr int kWarps = kKeys / 16, kWarpsPerSm = kHead == 32 ? 16 : kHead == 64 ? 12 : 8;
-  add<Features, Pass::kWholeBackward, kWarps, 1, smaller(kKeys, 32), kWarpsPerSm / kWarps>(
-      Lengths::kShort);
+  constexpr int kWarps = kKeys / 16, kWarpsPerSm = kHead <= 64 ? 12 : 8;
+  constexpr int kQueries = kHead == 32 ? kKeys : smaller(kKeys, 32);
+  add<Features, Pass::kWholeBackward, kWarps, 1, kQueries, kWarpsPerSm / kWarps>(Lengths::kShort);
 }
 
 template <int kHead>

@@ -82,7 +82,7 @@ __global__ void __launch_bounds__(Config::kThreads, Config::kBlocksPerSm)
       const ScoreTile tile{params, work, rows[strip], column, needs_mask};
       KeepSigns<Config, kColumns> kept;
       kept.draw(tile);
-      softmax[strip].update(tile, shared.bias, kept, scores[strip], probs[strip]);
+      softmax[strip].update(tile, shared.bias, kept, scores[strip], probs[strip], [] {});
       softmax[strip].rescale(out[strip]);
     }
     multiply<Element>(out, probs, shared.v);

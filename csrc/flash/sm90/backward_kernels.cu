@@ -48,15 +48,16 @@ bool add_all() {
     add_tall<Pass::kDq, Stages<2, 4, 4>, Plain>();
     add_each<Pass::kDq, 128, Stages<3, 3, 3>, Plain>(0.9);
     add_tall<Pass::kDkDv, Stages<2, 4, 4>, Plain>();
-    add_each<Pass::kDkDv, 64, Stages<3, 4, 4>, Plain>(0.88);
+    add_each<Pass::kDkDv, 64, Unfolded<Stages<3, 4, 4>>, Plain>(0.88);
   } else if constexpr (kHeadQk == 64) {
     add_each<Pass::kDqDkDv, 128, Stages<1, 2, 2>, Plain, Masked>();
-    add_each<Pass::kDqDkDv, 128, Stages<2, 2, 2>, With<kAlibi>, With<kDropout>>();
+    add_each<Pass::kDqDkDv, 128, Unfolded<Stages<2, 2, 2>>, Plain, With<kAlibi>, With<kDropout>>(
+        0.92);
     add_tall<Pass::kDq, Stages<2, 4, 4>, Plain, Masked>();
     add_unbiased<Pass::kDq, 128, Stages<3, 3, 3>>(0.92);
     add_each<Pass::kDq, 128, Stages<2, 2, 2, 2>, With<kBias>, With<kBias, kDropout>, General>();
     add_tall<Pass::kDkDv, Stages<2, 4, 4>, Plain>();
-    add_unbiased<Pass::kDkDv, 64, Stages<3, 4, 4>>(0.88);
+    add_unbiased<Pass::kDkDv, 64, Unfolded<Stages<3, 4, 4>>>(0.88);
     add_each<Pass::kDkDv, 64, Stages<2, 4, 4, 4>, With<kBias>, With<kBias, kDropout>, General>();
     add_bias_passes<With<kBias>, With<kBias, kDropout>, General>();
   } else if constexpr (kHeadQk <= 96) {
@@ -69,7 +70,7 @@ bool add_all() {
     add_each<Pass::kDqDkDv, 64, Stages<1, 2, 2, 2>, With<kBias>, General>();
     add_unbiased<Pass::kDq, 64, Stages<2, 3, 3>>();
     add_each<Pass::kDq, 64, Stages<1, 3, 3, 3>, With<kBias>, General>();
-    add_unbiased<Pass::kDkDv, 64, Crowded<Stages<2, 3, 3>>>();
+    add_unbiased<Pass::kDkDv, 64, Unfolded<Stages<2, 3, 3>>>();
     add_each<Pass::kDkDv, 64, Stages<1, 3, 3, 3>, With<kBias>, General>();
     add_bias_passes<With<kBias>, General>();
   } else if constexpr (kHeadV == 128) {
@@ -89,8 +90,8 @@ bool add_all() {
     add_each<Pass::kDv, 64, Stages<1, 3, 3>, Plain>();
   } else {
     add_each<Pass::kDq, 64, Stages<1, 2, 1>, Plain, With<kSoftcap>, General>();
-    add_each<Pass::kDk, 64, Crowded<Stages<1, 2, 1>>, Plain, With<kSoftcap>, General>();
-    add_each<Pass::kDv, 64, Crowded<Stages<1, 2, 2>>, Plain, With<kSoftcap>>();
+    add_each<Pass::kDk, 64, Unfolded<Stages<1, 2, 1>>, Plain, With<kSoftcap>, General>();
+    add_each<Pass::kDv, 64, Unfolded<Stages<1, 2, 2>>, Plain, With<kSoftcap>>();
     add_each<Pass::kDv, 64, Stages<1, 2, 2, 1>, General>();
     add_bias_passes<General>();
   }

@@ -13,14 +13,14 @@ template <int kHeld, int kFirst, int kSecond, int kBias = 0>
 struct Stages {
   static constexpr int kHeldStages = kHeld, kFirstStages = kFirst, kSecondStages = kSecond;
   static constexpr int kBiasStages = kBias;
-  static constexpr bool kHasRoomToFold = true;
+  static constexpr bool kMayFold = true;
 };
 
-// Buffers that leave no room for folded statistics, which are twice the size of plain ones. The
-// passes for dk and for dv of one call must agree on this.
+// The same buffers, with plain statistics: folded ones are twice the size, and do not pay on short
+// rows. The passes for dk and for dv of one call must agree on this.
 template <typename Buffers>
-struct Crowded : Buffers {
-  static constexpr bool kHasRoomToFold = false;
+struct Unfolded : Buffers {
+  static constexpr bool kMayFold = false;
 };
 
 template <typename HeadSizes, typename Features, Pass kPass, int kGroupCount, int kColumns,
@@ -36,7 +36,7 @@ struct Config : TileConfig<HeadSizes, Features, kPass, kGroupRows * kGroupCount,
   static constexpr bool kStoresByTma = Buffers::kHeldStages > 1 && kPass != Pass::kDecode;
   // The tensor cores can subtract a query's statistics only if nothing must come before that.
   static constexpr bool kFoldsStatistics =
-      rows_are_keys(kPass) && !(Features::kServed & ~kMasks) && Buffers::kHasRoomToFold;
+      rows_are_keys(kPass) && !(Features::kServed & ~kMasks) && Buffers::kMayFold;
   // A pass that makes dv has done with both streamed tiles at the same moment.
   static constexpr bool kStreamsPairs = makes_dv(kPass);
   static_assert(!kStreamsPairs || Buffers::kFirstStages == Buffers::kSecondStages);
@@ -46,7 +46,7 @@ struct Config : TileConfig<HeadSizes, Features, kPass, kGroupRows * kGroupCount,
   // Offered 240, ptxas loads so far ahead in the widest one-pass tile that it spills. A decoding
   // kernel's producer has more addresses to work out.
   static constexpr bool kSparesRegisters =
-      (sums_dq(kPass) && kColumns > 64) || kPass == Pass::kDecode;
+      (sums_dq(kPass) && kColumns > 64) || (kPass == Pass::kDecode && HeadSizes::kHeadV < 256);
   static constexpr int kConsumerRegisters = kGroups == 4       ? 112
                                             : kGroups == 3     ? 160
                                             : kSparesRegisters ? 232

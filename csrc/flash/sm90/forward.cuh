@@ -20,6 +20,8 @@ class ForwardConsumer : public Consumer<Config> {
   static constexpr bool kOverlapsValues =
       !Config::kSkipsRowMax ||
       Config::kHeadV / 2 + Config::kColumns + 32 <= Config::kConsumerRegisters;
+  // Even then the maxima can be found meanwhile, where no feature takes up the registers.
+  static constexpr bool kMaxOverlapsValues = !kOverlapsValues && !Config::kServed;
 
  public:
   TE_DEVICE ForwardConsumer(const Params& params, Storage<Config>& shared, int warp)
@@ -70,18 +72,22 @@ class ForwardConsumer : public Consumer<Config> {
       await_products<0>(out_, probs_);
       if (has_previous) shared_.second_ring.release(tile_ - 1);
     };
-    if (!kOverlapsValues) finish_values();
+    if (!kOverlapsValues && !kMaxOverlapsValues) finish_values();
+    const auto make_room = [&] {
+      if (kMaxOverlapsValues) finish_values();
+    };
 
     const OnlineSoftmax<Config> previous_softmax = softmax_;
     if (kOpensWork) softmax_ = {};
     Operand<Config::kColumns> probs;
     bool moved = !is_hidden;
     if (is_hidden) {
+      make_room();
       probs = {};
     } else if constexpr (Config::kSkipsRowMax && !kOpensWork) {
-      moved = softmax_.update_with_stale_max(tile, *this, kept, scores, probs);
+      moved = softmax_.update_with_stale_max(tile, *this, kept, scores, probs, make_room);
     } else {
-      softmax_.update(tile, *this, kept, scores, probs);
+      softmax_.update(tile, *this, kept, scores, probs, make_room);
     }
     Base::release_bias();
 
@@ -124,7 +130,7 @@ class ForwardConsumer : public Consumer<Config> {
     shared_.works.release(item_ - 1);
   }
 
-  const Turns<Config::kGroups> turns_;
+  const std::conditional_t<(Config::kGroups > 1), Turns<Config::kGroups>, NoTurns> turns_;
   uint32_t item_ = 0;  // works so far
   Fragment<Config::kHeadV> out_ = {};
   bool out_is_live_ = false;  // or else the next P V overwrites it

@@ -17,21 +17,21 @@ void add_each(float pace = 1) {
   (add<Config<BuiltHeads, Variants, Pass::kForward, kGroups, kColumns, Buffers>>(pace), ...);
 }
 
-template <int kColumns, typename Buffers>
+template <int kGroups, int kColumns, typename Buffers, typename... Variants>
 void add_decoding(float pace) {
-  add<Config<BuiltHeads, Plain, Pass::kDecode, 2, kColumns, Buffers>>(pace);
-  add<Config<BuiltHeads, General, Pass::kDecode, 2, kColumns, Buffers>>(pace);
+  (add<Config<BuiltHeads, Variants, Pass::kDecode, kGroups, kColumns, Buffers>>(pace), ...);
 }
 
 // Under head size 128 the softmax sets the pace, and more groups keep it going.
 template <int kHeadQk, int kHeadV>
 bool add_all() {
   if constexpr (kHeadQk <= 48) {
-    add_each<4, 80, Stages<2, 4, 4>, Plain>();
-    add_each<3, 128, Stages<3, 4, 4>, Plain>(kHeadQk == 32 ? 1 : 0.94);
+    add_each<4, 64, Stages<2, 6, 6>, Plain>();
+    if constexpr (kHeadQk == 48) add_each<4, 80, Stages<2, 4, 4>, Plain>(1.03);
+    add_each<3, 128, Stages<3, 4, 4>, Plain>(kHeadQk == 32 ? 1.05 : 0.97);
     add_each<2, 128, Stages<3, 4, 4>, Plain>(0.78);
   } else if constexpr (kHeadQk == 64) {
-    add_each<4, 64, Stages<2, 6, 6>, Plain, Masked>(0.96);
+    add_each<4, 64, Stages<2, 6, 6>, Plain, Masked>(1.01);
     add_each<3, 128, Stages<3, 4, 4>, Plain, Masked, Only<kSoftcap>, Only<kAlibi>,
              Only<kDropout>>();
     add_each<3, 128, Stages<2, 2, 2, 2>, Only<kBias>>();
@@ -40,7 +40,9 @@ bool add_all() {
     add_each<2, 128, Stages<3, 4, 4>, Only<kDropout>>(0.88);
     add_each<2, 128, Stages<2, 3, 3, 3>, Only<kBias, kDropout>, With<kBias>, With<kBias, kDropout>,
              General>(0.8);
-    add_decoding<128, Stages<2, 4, 4>>(0.75);
+    add_each<2, 80, Stages<3, 4, 4>, Plain>(0.7);
+    add_decoding<2, 128, Stages<2, 4, 4>, Plain>(0.75);
+    add_decoding<1, 128, Stages<2, 6, 6>, Plain, General>(0.55);
   } else if constexpr (kHeadQk <= 96) {
     add_each<3, 80, Stages<2, 3, 3>, Plain>();
     add_each<2, 128, Stages<3, 2, 2>, Plain>(0.92);
@@ -48,16 +50,19 @@ bool add_all() {
     add_each<2, 128, Stages<3, 2, 2>, Plain, Only<kAlibi>, Only<kDropout>>();
     add_each<2, 128, Stages<3, 2, 2>, Masked, With<kSoftcap>, With<kAlibi>, With<kDropout>>();
     add_each<2, 128, Stages<1, 2, 2, 2>, With<kBias>, General>();
-    add_decoding<128, Stages<2, 2, 2>>(0.92);
+    add_decoding<2, 128, Stages<2, 2, 2>, Plain>(0.92);
+    add_decoding<1, 128, Stages<2, 3, 3>, Plain, General>(0.65);
   } else if constexpr (kHeadV == 128) {
     add_each<2, 128, Stages<1, 2, 2>, Plain, Masked>();
     add_each<2, 64, Stages<1, 3, 3, 2>, General>();
   } else if constexpr (kHeadQk <= 192) {
     add_each<2, 96, Stages<1, 2, 2>, Plain>();
+    add_each<2, 64, Stages<2, 3, 2>, Plain>(0.9);
   } else {
     add_each<2, 64, Stages<1, 3, 2>, Plain, With<kSoftcap>>();
     add_each<2, 64, Stages<1, 2, 2, 2>, General>();
-    add_decoding<64, Stages<1, 3, 2>>(0.92);
+    add_decoding<2, 64, Stages<1, 3, 2>, Plain>(0.92);
+    add_decoding<1, 64, Stages<1, 3, 3>, Plain, General>(0.65);
   }
   return true;
 }

@@ -226,6 +226,10 @@ class Producer {
     __syncwarp();
   }
 
+  TE_DEVICE bool is_paged() const {
+    return kDecodes && __builtin_expect(bool{params_.inputs.page_table}, false);
+  }
+
   TE_DEVICE MappedRows streamed_rows(const Tensor& tensor, const Tile& tile) const {
     return {tensor, tile.work.columns, kTransposed ? tile.head : tile.work.kv_head, tile.column};
   }
@@ -235,7 +239,7 @@ class Producer {
     const OperandPair streamed = operand_pair<!kTransposed>(params_);
     const int stage = tile.number % Config::kFirstStages;
     const auto acquire = [&]() -> Barrier& { return shared_.first_ring.acquire(tile.number); };
-    if (kDecodes && params_.inputs.page_table) {
+    if (is_paged()) {
       return load_pages(shared_.first[stage], streamed.first, maps_.first, tile, acquire);
     }
     const MappedRows first = streamed_rows(streamed.first, tile);
@@ -255,7 +259,7 @@ class Producer {
     const Tensor& tensor = operand_pair<!kTransposed>(params_).second;
     auto& target = shared_.second[tile.number % Config::kSecondStages];
     const auto acquire = [&]() -> Barrier& { return shared_.second_ring.acquire(tile.number); };
-    if (kDecodes && params_.inputs.page_table) {
+    if (is_paged()) {
       return load_pages(target, tensor, maps_.second, tile, acquire);
     }
     const MappedRows rows = streamed_rows(tensor, tile);

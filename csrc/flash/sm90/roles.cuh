@@ -16,12 +16,13 @@ TE_DEVICE void take_roles(Storage& shared, Produce produce, Consume consume) {
   __syncthreads();
   wait_for_previous_kernel();
 
+  constexpr bool kIsShortOfRegisters = Config::kThreads > 2 * kGroupThreads;
   const int warp = warp_uniform(threadIdx.x / 32);
   if (warp < kGroupWarps) {
-    give_up_registers<Config::kProducerRegisters>();
+    if constexpr (kIsShortOfRegisters) give_up_registers<Config::kProducerRegisters>();
     produce(warp);
   } else {
-    take_registers<Config::kConsumerRegisters>();
+    if constexpr (kIsShortOfRegisters) take_registers<Config::kConsumerRegisters>();
     consume(warp - kGroupWarps);
   }
 }

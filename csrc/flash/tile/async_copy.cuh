@@ -39,7 +39,7 @@ TE_DEVICE void gather_rows(Tile& tile, int width, const void* any_address, RowAt
   for (int first = threadIdx.x / 32 % kWarps * kBatch; first < Tile::kRows;
        first += kWarps * kBatch) {
     const uintptr_t found = reinterpret_cast<uintptr_t>(row_at(first + lane_index() % kBatch));
-    TE_UNROLL
+    TE_NO_UNROLL
     for (int down = 0; down < kBatch; down += 4) {
       const int row = down + lane_index() / 8;
       const auto* source = reinterpret_cast<const uint16_t*>(__shfl_sync(kAllLanes, found, row));

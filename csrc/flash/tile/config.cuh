@@ -30,6 +30,7 @@ struct TileConfig : HeadSizes, Features {
   static constexpr bool kSecondGradient = makes_dv(kPass);
   static constexpr bool kSumsDq = sums_dq(kPass), kAlsoMakesDq = also_makes_dq(kPass);
   static constexpr bool kIsWhole = kPass == Pass::kWholeBackward;
+  static constexpr bool kSplitsColumns = kPass == Pass::kDecode || (kTransposed && !kIsWhole);
 
   static_assert(kColumns % 16 == 0, "a product consumes 16 columns at a time");
   static_assert(!kHoles || 128 % kColumns == 0, "tiles must not straddle mask words");

@@ -104,8 +104,7 @@ TE_DEVICE float* strip_of(const GradientSums& sums, const Extent& extent, const 
   return sums.strip_at(part, sums.rows.first_of(extent, work.batch, side.start) + row, column);
 }
 
-// Leaves a warp's share of dk or dv in the sums, for a key head whose query heads several blocks
-// share.
+// Leaves a warp's share of dk or dv in the sums, for keys that several blocks share.
 template <int kWidth>
 TE_DEVICE void leave_in_sums(const Params& params, const GradientSums& sums, const Work& work,
                              int row_in_tile, const Fragment<kWidth>& gradient) {

@@ -18,23 +18,34 @@ class OnlineSoftmax {
   using Probs = Operand<kColumns>;
   using Kept = KeepSigns<Config, kColumns>;
 
+  // What is still to be subtracted from the scores.
+  struct Origins {
+    float of_row[2];
+  };
+
  public:
-  // Turns products into unnormalised probabilities, with dropout applied.
-  template <typename BiasSource>
+  // Turns products into unnormalised probabilities, with dropout applied. `make_room` is called
+  // before `probs` is written.
+  template <typename BiasSource, typename MakeRoom>
   TE_DEVICE void update(const ScoreTile& tile, const BiasSource& bias, const Kept& kept,
-                        Scores& scores, Probs& probs) {
-    with_mask<Config, kColumns, false>(tile,
-                                       [&](auto hide) { finish_scores(tile, bias, hide, scores); });
-    update_from_scores(tile, kept, scores, probs);
+                        Scores& scores, Probs& probs, MakeRoom make_room) {
+    const Origins origins = finish_scores_and_raise_max(tile, bias, scores);
+    make_room();
+    probs = exponentiate(tile, kept, scores, origins.of_row, sum_);
   }
 
   // The same, on the bet that no row's maximum needs raising. Finding the maxima takes a quarter
   // of the softmax's time, and the sums tell as well whether they were needed.
   // Returns whether the maxima may have moved.
-  template <typename BiasSource>
+  template <typename BiasSource, typename MakeRoom>
   TE_DEVICE bool update_with_stale_max(const ScoreTile& tile, const BiasSource& bias,
-                                       const Kept& kept, Scores& scores, Probs& probs) {
-    if (is_settled_) {
+                                       const Kept& kept, Scores& scores, Probs& probs,
+                                       MakeRoom make_room) {
+    const bool bets = is_settled_;
+    Origins origins;
+    if (!bets) origins = finish_scores_and_raise_max(tile, bias, scores);
+    make_room();
+    if (bets) {
       float sums[2] = {0, 0};
       with_mask<Config, kColumns, true>(tile, [&](auto hide) {
         finish_scores(tile, bias, hide, scores);
@@ -44,11 +55,10 @@ class OnlineSoftmax {
         sum_[0] += sums[0], sum_[1] += sums[1];
         return false;
       }
-    } else {
-      with_mask<Config, kColumns, false>(
-          tile, [&](auto hide) { finish_scores(tile, bias, hide, scores); });
+      origins =
+          raise_max(tile.params.constants, scores, 0);  // with no slack, the next bet is safer
     }
-    update_from_scores(tile, kept, scores, probs);
+    probs = exponentiate(tile, kept, scores, origins.of_row, sum_);
     return true;
   }
 
@@ -83,13 +93,12 @@ class OnlineSoftmax {
   template <int kHead>
   TE_DEVICE void store_part(const Params& params, const Work& work, const LaneRows& rows,
                             const Fragment<kHead>& out) const {
-    const int splits = params.schedule.splits, width = params.problem.head_v;
+    const int split = params.schedule.splits.remainder(work.part), width = params.problem.head_v;
     TE_UNROLL
     for (int half = 0; half < 2; ++half) {
       const float sum = quad_sum(sum_[half]);
       if (rows.index[half] >= work.rows.real.end) continue;
-      const int64_t part =
-          first_part(params, work.rows, rows.index[half], rows.head[half]) + work.part % splits;
+      const int64_t part = first_part(params, work.rows, rows.index[half], rows.head[half]) + split;
       params.parts.max[part] = max_[half];
       params.parts.sum[part] = sum;
       TE_UNROLL
@@ -103,8 +112,8 @@ class OnlineSoftmax {
 
  private:
   static constexpr float kLargestSum = 0x1p15f;  // so each probability fits float16
-  // From a row's maximum down to one of its scores, in powers of two.
-  static constexpr float kWideGap = 22, kMaskedGap = 1024;
+  // From a row's maximum in a tile down to one of its scores, in powers of two.
+  static constexpr float kWideGap = 20, kMaskedGap = 1024;
 
   template <typename BiasSource, typename Hide>
   TE_DEVICE static void finish_scores(const ScoreTile& tile, const BiasSource& bias, Hide hide,
@@ -114,27 +123,12 @@ class OnlineSoftmax {
     hide(scores);
   }
 
-  TE_DEVICE void update_from_scores(const ScoreTile& tile, const Kept& kept, Scores& scores,
-                                    Probs& probs) {
-    const ScoreConstants& constants = tile.params.constants;
-    float origin[2];
-    raise_max(constants, scores, origin);
-    const auto is_large = [&](int half) { return is_large_score(constants, max_[half]); };
-    const bool any_is_large = __any_sync(kAllLanes, is_large(0) || is_large(1));
-    const float sampled_gap = (max_[1] - scores.at(1, 0)) * constants.log2_unit;
-    if (any_is_large) {
-      // Such a row's maximum is subtracted before its scores are scaled, which is exact.
-      const float early[2] = {is_large(0) ? origin[0] : 0, is_large(1) ? origin[1] : 0};
-      scores.for_each([&](float& score, int half, int) { score -= early[half]; });
-      origin[0] -= early[0], origin[1] -= early[1];
-    }
-    probs = exponentiate(tile, kept, scores, origin, sum_);
-    if constexpr (Config::kSkipsRowMax) {
-      // Among scores that are spread widely, a new maximum is likely to be far above the old.
-      const bool is_wide = sampled_gap > kWideGap && sampled_gap < kMaskedGap;
-      is_settled_ =
-          !any_is_large && constants.max_slack > 0 && __popc(__ballot_sync(kAllLanes, is_wide)) < 8;
-    }
+  template <typename BiasSource>
+  TE_DEVICE Origins finish_scores_and_raise_max(const ScoreTile& tile, const BiasSource& bias,
+                                                Scores& scores) {
+    with_mask<Config, kColumns, false>(tile,
+                                       [&](auto hide) { finish_scores(tile, bias, hide, scores); });
+    return raise_max(tile.params.constants, scores, tile.params.constants.max_slack);
   }
 
   TE_DEVICE static Probs exponentiate(const ScoreTile& tile, const Kept& kept, Scores scores,
@@ -150,24 +144,47 @@ class OnlineSoftmax {
     return probs;
   }
 
-  // Gives the value to subtract from each row. A maximum moves only when it is passed by more than
-  // the slack, so after the first tiles the output is seldom rescaled.
-  TE_DEVICE void raise_max(const ScoreConstants& constants, Scores& scores, float (&origin)[2]) {
+  TE_DEVICE static float row_max(const Scores& scores, int half) {
+    float even = scores.at(half, 0), odd = scores.at(half, 1);
+    TE_UNROLL
+    for (int offset = 8; offset < kColumns; offset += 8) {
+      even = fmaxf(even, scores.at(half, offset));
+      odd = fmaxf(odd, scores.at(half, offset + 1));
+    }
+    return quad_max(fmaxf(even, odd));
+  }
+
+  // A maximum moves only when it is passed by more than the slack, so after the first tiles the
+  // output is seldom rescaled.
+  TE_DEVICE Origins raise_max(const ScoreConstants& constants, Scores& scores, float slack) {
+    const float tile_max[2] = {row_max(scores, 0), row_max(scores, 1)};
+    Origins origins;
+    bool is_large[2];
     TE_UNROLL
     for (int half = 0; half < 2; ++half) {
-      float even = scores.at(half, 0), odd = scores.at(half, 1);
-      TE_UNROLL
-      for (int offset = 8; offset < kColumns; offset += 8) {
-        even = fmaxf(even, scores.at(half, offset));
-        odd = fmaxf(odd, scores.at(half, offset + 1));
-      }
-      const float tile_max = quad_max(fmaxf(even, odd));
-      const bool raises = tile_max > max_[half] + constants.max_slack;
-      correction_[half] = raises ? fast_exp2((max_[half] - tile_max) * constants.log2_unit) : 1;
+      const bool raises = tile_max[half] > max_[half] + slack;
+      correction_[half] =
+          raises ? fast_exp2((max_[half] - tile_max[half]) * constants.log2_unit) : 1;
       sum_[half] *= correction_[half];
-      max_[half] = raises ? tile_max : max_[half];
-      origin[half] = max_[half] == -kInfinity ? 0 : max_[half];
+      max_[half] = raises ? tile_max[half] : max_[half];
+      origins.of_row[half] = max_[half] == -kInfinity ? 0 : max_[half];
+      is_large[half] = is_large_score(constants, max_[half]);
     }
+    const bool any_is_large = __any_sync(kAllLanes, is_large[0] || is_large[1]);
+    if constexpr (Config::kSkipsRowMax) {
+      // Among scores that are spread widely, a new maximum is likely to be far above the old.
+      const float gap = (tile_max[1] - scores.at(1, 0)) * constants.log2_unit;
+      const int wide_gaps = __popc(__ballot_sync(kAllLanes, gap > kWideGap && gap < kMaskedGap));
+      is_settled_ = !any_is_large && constants.max_slack > 0 && wide_gaps < 16;
+    }
+    if (any_is_large) {
+      // Such a row's maximum is subtracted before its scores are scaled, which is exact.
+      const float early[2] = {is_large[0] ? origins.of_row[0] : 0,
+                              is_large[1] ? origins.of_row[1] : 0};
+      scores.for_each([&](float& score, int half, int) { score -= early[half]; });
+      origins.of_row[0] -= early[0], origins.of_row[1] -= early[1];
+    }
+    return origins;
   }
 
   float max_[2] = {-kInfinity, -kInfinity};

@@ -53,25 +53,33 @@ struct Place {
 TE_DEVICE Place place_of(const Params& params, unsigned index) {
   const Schedule& schedule = params.schedule;
   if (index >= schedule.max_works) return {-1};
-  unsigned tiles = schedule.tiles, section_heads = schedule.section_heads;
-  unsigned all_heads = schedule.heads * params.problem.batch;
-  int listed_batch = 0;
+  const auto tile_of = [&](int rank, int tiles) {
+    return schedule.last_tile_first ? tiles - 1 - rank : rank;
+  };
   if (schedule.list) {
-    const ListedTile listed = schedule.list[index / schedule.heads];
-    if (index / schedule.heads >= *schedule.listed) return {-1};
-    listed_batch = listed.batch;
-    tiles = listed.count, section_heads = listed.section_heads, all_heads = schedule.heads;
+    const int position = schedule.heads.quotient(index);
+    const ListedTile listed = schedule.list[position];
+    if (position >= *schedule.listed) return {-1};
     index -= listed.first * schedule.heads;
+    if (listed.section_heads >= schedule.heads) {  // as in every short sequence
+      return {listed.batch, schedule.heads.remainder(index),
+              tile_of(position - listed.first, listed.count)};
+    }
+    const unsigned first_head =
+        index / (listed.section_heads * listed.count) * listed.section_heads;
+    const unsigned heads = smaller<unsigned>(listed.section_heads, schedule.heads - first_head);
+    index -= first_head * listed.count;
+    return {listed.batch, static_cast<int>(first_head + index % heads),
+            tile_of(index / heads, listed.count)};
   }
-  const unsigned first_head = index / (section_heads * tiles) * section_heads;
-  const unsigned heads_here = smaller(section_heads, all_heads - first_head);
-  index -= first_head * tiles;
-  const unsigned head = first_head + index % heads_here, rank = index / heads_here;
-  const int tile = schedule.last_tile_first ? tiles - 1 - rank : rank;
-
-  if (schedule.list) return {listed_batch, static_cast<int>(head), tile};
-  const unsigned fastest = schedule.batch_fastest ? params.problem.batch : schedule.heads;
-  const int minor = head % fastest, major = head / fastest;
+  const int section = schedule.section_works.quotient(index);
+  const bool is_last = (section + 1) * schedule.section_works > schedule.max_works;
+  const Divisor heads = is_last ? schedule.last_section_heads : schedule.section_heads;
+  index -= section * schedule.section_works;
+  const int head = section * schedule.section_heads + heads.remainder(index);
+  const int tile = tile_of(heads.quotient(index), schedule.tiles);
+  const int major = schedule.fastest_axis.quotient(head),
+            minor = schedule.fastest_axis.remainder(head);
   return schedule.batch_fastest ? Place{minor, major, tile} : Place{major, minor, tile};
 }
 
@@ -102,8 +110,9 @@ struct Work {
 };
 
 // Narrows a range of columns to one of `splits` runs of whole tiles.
-TE_DEVICE Range split_of(Range columns, int tile_columns, int split, int splits) {
-  const int share = round_up(ceil_div(columns.end - columns.begin, splits), tile_columns);
+TE_DEVICE Range split_of(Range columns, int tile_columns, int split, const Divisor& splits) {
+  const int share =
+      round_up(splits.quotient(columns.end - columns.begin + splits - 1), tile_columns);
   return columns.within({columns.begin + split * share, columns.begin + (split + 1) * share});
 }
 
@@ -114,12 +123,15 @@ TE_DEVICE void describe_place(const Params& params, Place place, Work& work) {
   work.batch = place.batch;
   if (place.batch < 0) return;
   const Schedule& schedule = params.schedule;
-  const int head = Config::kPass == Pass::kDecode
-                       ? place.head / schedule.splits * schedule.packed_heads
-                   : Config::kTransposed ? place.head * schedule.heads_per_work
-                                         : place.head;
+  int head = place.head;
+  if constexpr (Config::kSplitsColumns) {
+    head = schedule.splits.quotient(head) *
+           (Config::kTransposed ? schedule.heads_per_work : int{schedule.packed_heads});
+  } else if constexpr (Config::kIsWhole) {
+    head *= params.group;
+  }
   work.head = head;
-  work.kv_head = static_cast<unsigned>(head) / params.group;
+  work.kv_head = params.group.quotient(head);
   work.part = place.head;
   work.row = place.tile * Config::kRows;
   if (Config::kPass == Pass::kForward) work.sink = sink_of(params, head);
@@ -129,8 +141,11 @@ TE_DEVICE void describe_place(const Params& params, Place place, Work& work) {
 // Of `count` of the work's rows, from `first` on.
 template <typename Config>
 TE_DEVICE Reach reach_of(const Params& params, const Work& work, int first, int count) {
-  const int packed = Config::kPass == Pass::kDecode ? params.schedule.packed_heads : 1;
-  const Range rows{(work.row + first) / packed, ceil_div(work.row + first + count, packed)};
+  Range rows{work.row + first, work.row + first + count};
+  if constexpr (Config::kPass == Pass::kDecode) {
+    const Divisor& packed = params.schedule.packed_heads;
+    rows = {packed.quotient(rows.begin), packed.quotient(rows.end - 1) + 1};
+  }
   const Range real = rows.within(work.rows.real);
   Reach reach{work.band.seen_by_any(real), work.band.seen_by_all(real)};
   if (real.empty() || reach.any.empty()) return {};
@@ -149,7 +164,9 @@ TE_DEVICE void describe_columns(const Params& params, Work& work) {
   const Problem& problem = params.problem;
   const Sequence sequence{kTransposed ? work.columns : work.rows,
                           kTransposed ? work.rows : work.columns};
-  work.scratch_row = params.queries.rows.first_of(problem.q, work.batch, sequence.q.start);
+  if constexpr (!is_forward(Config::kPass)) {
+    work.scratch_row = params.queries.rows.first_of(problem.q, work.batch, sequence.q.start);
+  }
   work.band = kTransposed ? sequence.queries_of_keys(problem) : sequence.keys_of_queries(problem);
   work.diagonal = (kTransposed ? -1 : 1) * sequence.diagonal(problem);
 
@@ -157,9 +174,8 @@ TE_DEVICE void describe_columns(const Params& params, Work& work) {
   // A whole backward must write dq even for queries that see nothing.
   Range visited = Config::kIsWhole ? Range{0, problem.q.rows} : work.seen;
   visited.begin -= static_cast<unsigned>(visited.begin) % Config::kColumns;
-  if constexpr (Config::kPass == Pass::kDecode) {
-    const int splits = params.schedule.splits;
-    visited = split_of(visited, Config::kColumns, work.part % splits, splits);
+  if (const Divisor& splits = params.schedule.splits; Config::kSplitsColumns && splits > 1) {
+    visited = split_of(visited, Config::kColumns, splits.remainder(work.part), splits);
   }
   work.visited = visited;
 }
@@ -193,8 +209,9 @@ TE_DEVICE LaneRows lane_rows(const Params& params, const Work& work, int row_in_
   const int first = work.row + row_in_tile, second = first + 8;
   LaneRows rows{{first, second}, {head, head}};
   if constexpr (Config::kPass == Pass::kDecode) {
-    const int packed = params.schedule.packed_heads;
-    rows = {{first / packed, second / packed}, {head + first % packed, head + second % packed}};
+    const Divisor& packed = params.schedule.packed_heads;
+    rows = {{packed.quotient(first), packed.quotient(second)},
+            {head + packed.remainder(first), head + packed.remainder(second)}};
   }
   if (Config::has(kAlibi, params.features)) {
     TE_UNROLL

@@ -13,6 +13,7 @@ from te_attn._core.problem import Problem
 _TILE = 128  # rows
 _SHORT_TILE = 64  # rows of the largest kernel for short sequences
 _CACHE_BYTES = 9 << 20  # of the queries' side that one block may stream and still find in L2
+_FEWEST_SPLIT_QUERIES = 512
 _SHORT_SEQUENCE, _SHORT_SCRATCH_BYTES = 32768, 2 << 30
 _PART_COST = 4  # of writing and summing one tile of a part of a bias gradient, in contributors
 SWITCH_CHOICES = {
@@ -35,7 +36,7 @@ class Plan(NamedTuple):
     shared_limit: int
     long_rows: bool
     one_pass: bool
-    key_parts: int  # how many blocks share the query heads of one key head, in the backward
+    key_parts: int  # blocks that share a tile of keys in the backward: by query head, then by query
     bias_parts: tuple[int, int]  # the batches and heads of the bias gradient that the kernel writes
 
 
@@ -133,7 +134,13 @@ def _parts_for_cache(problem: Problem) -> int:
 def _key_parts(problem: Problem, device: Device, one_pass: bool) -> int:
     if _is_short(problem, device):
         return 1
-    tiles = problem.kv_heads * max(_keys(problem) // _TILE, problem.batch)
+    tiles = problem.kv_heads * max(math.ceil(_keys(problem) / _TILE), problem.batch)
+    works = tiles * problem.heads // problem.kv_heads
+    splits = min(
+        2 * device.multiprocessors // max(works, 1), problem.seq_q // _FEWEST_SPLIT_QUERIES
+    )
+    if splits > 1:
+        return splits * problem.heads // problem.kv_heads
     for_balance = _fewest_parts(problem, lambda parts: tiles * parts >= 3 * device.multiprocessors)
     has_kernel = one_pass and max(problem.head_qk, problem.head_v) <= 128
     return max(for_balance, _parts_for_cache(problem) if has_kernel else 1)
