@@ -21,6 +21,7 @@ HEAD_SIZES = {
     "sm80": ((32, 32), (64, 64), (128, 128), (192, 128), (256, 256)),
     "sm90": (*((size, size) for size in (32, 48, 64, 80, 96, 128, 160, 192, 256)), (192, 128)),
 }
+FORWARD_ONLY_HEAD_SIZES = {"sm80": ((576, 256),), "sm90": ((512, 256), (576, 256))}
 ISA_FLAGS = {
     "avx2": ("-mavx2", "-mfma", "-mf16c"),
     "avx512": ("-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mfma", "-mf16c"),
@@ -180,8 +181,10 @@ class Planner:
         if not source.stem.endswith("_kernels"):
             yield self._cuda(source, *flags)
             return
+        family, is_forward = source.parent.name, source.stem == "forward_kernels"
+        sizes = HEAD_SIZES[family] + FORWARD_ONLY_HEAD_SIZES[family] * is_forward
         for dtype, element in ELEMENTS.items():
-            for head_qk, head_v in HEAD_SIZES[source.parent.name]:
+            for head_qk, head_v in sizes:
                 yield self._cuda(
                     source,
                     *flags,

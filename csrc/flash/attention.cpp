@@ -8,6 +8,7 @@ namespace te_attn::flash {
 namespace {
 
 constexpr int kChunk = 8;  // elements in the 16 bytes that the kernels move at a time
+constexpr int kWidestValues = 256;
 
 bool has_aligned_rows(const Tensor& matrix) {
   const int64_t counts = matrix.stride[0] | matrix.stride[1] | matrix.stride[2] | matrix.size[3];
@@ -34,6 +35,20 @@ Tensor readable(const Call& call, const Tensor& matrix) {
   return usable;
 }
 
+// A wider output would not fit the registers, so each part of v has a forward of its own. They all
+// write the same statistics.
+void forward_by_parts_of_v(const Call& call, const Problem& problem, const Tensors& tensors) {
+  const int width = tensors.inputs.v.size[3];
+  for (int first = 0; first < width; first += kWidestValues) {
+    Tensors part = tensors;
+    for (Tensor* matrix : {&part.inputs.v, &part.outputs.out}) {
+      matrix->data = matrix->at<uint16_t>(0, 0, 0, first);
+      matrix->size[3] = smaller(width - first, kWidestValues);
+    }
+    forward(call, problem, part);
+  }
+}
+
 void run_pass(const Call& call, const Problem& problem, const Tensors& given) {
   Tensors used = given;
   for (Tensor* input : {&used.inputs.q, &used.inputs.k, &used.inputs.v}) {
@@ -41,7 +56,7 @@ void run_pass(const Call& call, const Problem& problem, const Tensors& given) {
   }
   if (!given.dout) {
     used.outputs.out = writable(call, given.outputs.out);
-    forward(call, problem, used);
+    forward_by_parts_of_v(call, problem, used);
     copy_if_apart(call, used.outputs.out, given.outputs.out);
     return;
   }

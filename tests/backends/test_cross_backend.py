@@ -12,7 +12,15 @@ from hypothesis import strategies as st
 
 import te_attn
 from harness import Case, check, failure, packed, targets
-from harness.draw import HEAD_SIZES, SCALE, SEED, draw_case, draw_long_keys, draw_short
+from harness.draw import (
+    HEAD_SIZES,
+    SCALE,
+    SEED,
+    WIDE_HEAD_SIZES,
+    draw_case,
+    draw_long_keys,
+    draw_short,
+)
 from harness.verdict import refusal, report
 
 HALF = ["bf16", "fp16"]
@@ -117,6 +125,17 @@ def test_few_queries_over_many_keys(target, dtypes, count, paged):
         return draw_long_keys(random, ANY_SIZE, dtypes, paged, 2 ** (23 if target.is_gpu else 21))
 
     check_drawn(target, paged, 3 * count, draw)
+
+
+@pytest.mark.parametrize("kind", ["plain", "featured", "long keys", "paged"])
+@on_own_backends
+def test_wide_heads_without_gradients(target, dtypes, count, kind):
+    def draw(random):
+        if kind in ("plain", "featured"):
+            return draw_case(random, WIDE_HEAD_SIZES, dtypes, kind == "featured", 300)
+        return draw_long_keys(random, WIDE_HEAD_SIZES, dtypes, kind == "paged", 2**19)
+
+    check_drawn(target, kind, 2 * count, lambda random: draw(random).but(train=False))
 
 
 LENGTHS = {"lengths_q": (200, 77), "lengths_kv": (200, 77)}

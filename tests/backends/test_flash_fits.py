@@ -14,7 +14,15 @@ import torch
 
 import te_attn
 from harness import Call, make_data
-from harness.draw import HEAD_SIZES, SCALE, SEED, draw_case, draw_long_keys, draw_short
+from harness.draw import (
+    HEAD_SIZES,
+    SCALE,
+    SEED,
+    WIDE_HEAD_SIZES,
+    draw_case,
+    draw_long_keys,
+    draw_short,
+)
 from te_attn._core import extension
 from te_attn._core.device import made_up_device
 from te_attn._torch import devices
@@ -29,6 +37,8 @@ DRAWS = {
     "short": lambda random: draw_short(random, SIZES, HALF),
     "long keys": lambda random: draw_long_keys(random, SIZES, HALF, False, 2**17),
     "paged": lambda random: draw_long_keys(random, SIZES, HALF, True, 2**17),
+    "wide": lambda random: draw_case(random, WIDE_HEAD_SIZES, HALF, True, 300).but(train=False),
+    "wide paged": lambda random: draw_long_keys(random, WIDE_HEAD_SIZES, HALF, True, 2**17),
 }
 
 

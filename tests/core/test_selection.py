@@ -96,7 +96,9 @@ def test_a_full_build_runs_everything_and_accounts_for_every_backend(problem, de
 @given(problems(), made_up_devices)
 def test_architecture_decides_whether_there_is_a_fast_path(problem, device):
     eligible = select(problem, device, Settings()).eligible
-    fits = problem.dtype != "float32" and max(problem.head_qk, problem.head_v) <= 256
+    fits = problem.dtype != "float32" and max(problem.head_qk, problem.head_v) <= (
+        256 if problem.needs_grad else 512
+    )
     if device.kind == "cuda" and device.arch < 80:
         assert eligible == ("unfused",)
     elif device.kind == "cuda":

@@ -28,6 +28,9 @@ bool add_all() {
   } else if constexpr (kHead == 128) {
     add<Plain, kForward, 4, 2, 64, 2>();
     add<General, kForward, 4, 1, 64, 2>();
+  } else if constexpr (kHead > 256) {
+    add<General, kForward, 4, 1, 32, 1>();
+    add<General, kForward, 2, 1, 32, 1>();
   } else if constexpr (kHead > 128) {
     add<Plain, kForward, 4, 1, 64, 2>();
     add<General, kForward, 4, 1, 64, 2>();

@@ -58,11 +58,17 @@ bool add_all() {
   } else if constexpr (kHeadQk <= 192) {
     add_each<2, 96, Stages<1, 2, 2>, Plain>();
     add_each<2, 64, Stages<2, 3, 2>, Plain>(0.9);
-  } else {
+  } else if constexpr (kHeadQk == 256) {
     add_each<2, 64, Stages<1, 3, 2>, Plain, With<kSoftcap>>();
     add_each<2, 64, Stages<1, 2, 2, 2>, General>();
     add_decoding<2, 64, Stages<1, 3, 2>, Plain>(0.92);
     add_decoding<1, 64, Stages<1, 3, 3>, Plain, General>(0.65);
+  } else if constexpr (kHeadQk == 512) {
+    add_each<2, 64, Stages<1, 1, 1>, Plain, General>();
+    add_decoding<1, 64, Stages<1, 2, 1>, Plain, General>(0.9);
+  } else {
+    add_each<1, 32, Stages<1, 3, 2>, Plain, General>();
+    add_decoding<1, 32, Stages<1, 3, 2>, Plain, General>(0.95);
   }
   return true;
 }

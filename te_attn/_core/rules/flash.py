@@ -7,7 +7,8 @@ from te_attn._core.device import Device
 from te_attn._core.problem import Problem
 from te_attn._core.rules.common import is_built, not_built, pages_need_no_gradient
 
-_MAX_HEAD_SIZE = 256
+_MAX_HEAD_QK, _MAX_HEAD_V = 576, 512
+_MAX_TRAINED_HEAD_SIZE = 256
 _MIN_SHARED_KB = 99
 _MAX_ROWS = 1 << 28  # so that a position and a window's bound add up in 32 bits
 
@@ -28,8 +29,11 @@ def _is_half_precision(problem: Problem, device: Device) -> str | None:
 
 
 def _heads_fit(problem: Problem, device: Device) -> str | None:
-    if (size := max(problem.head_qk, problem.head_v)) > _MAX_HEAD_SIZE:
-        return f"it takes head sizes up to {_MAX_HEAD_SIZE}, not {size}"
+    sizes = problem.head_qk, problem.head_v
+    if problem.needs_grad and max(sizes) > _MAX_TRAINED_HEAD_SIZE:
+        return f"it trains with head sizes up to {_MAX_TRAINED_HEAD_SIZE}, not {max(sizes)}"
+    if problem.head_qk > _MAX_HEAD_QK or problem.head_v > _MAX_HEAD_V:
+        return f"it takes head sizes up to {_MAX_HEAD_QK}/{_MAX_HEAD_V}, not {sizes[0]}/{sizes[1]}"
     return None
 
 
