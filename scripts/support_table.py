@@ -31,7 +31,6 @@ _CALLS: dict[str, dict[str, Any]] = {
     "Head sizes 192 and 128": {"head_qk": 192, "head_v": 128},
     "Head size 256": {"head_qk": 256, "head_v": 256},
     "Head size 512": {"head_qk": 512, "head_v": 512},
-    "Head size 512": {"head_qk": 512, "head_v": 512},
     "Grouped heads": {"kv_heads": 2},
     "Causal": _CAUSAL,
     "Causal, bottom right": {**_CAUSAL, "bottom_right": True, "seq_q": 128},

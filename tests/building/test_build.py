@@ -125,7 +125,7 @@ def test_each_kernel_gets_the_architectures_that_it_runs_on(tree):
         "sm80": ["sm_80", "sm_90"],
         "sm90": ["sm_90a"],
     }
-    assert sum(unit.is_hopper for unit in units) == 8
+    assert sum(unit.is_hopper for unit in units) == 2 * 12  # dtypes and head sizes
     assert len({unit.output for unit in units}) == len(units)
 
 

@@ -32,6 +32,10 @@ def test_a_group_is_split_to_fit_the_cache_or_fill_the_device():
     assert planned(deterministic=True, batch=1, seq_q=1024, seq_kv=1024).key_parts == 4
 
 
+def test_few_keys_have_their_queries_split_too():
+    assert planned(batch=1, heads=8, kv_heads=8, seq_q=4096, seq_kv=77).key_parts == 8
+
+
 @pytest.mark.parametrize(("kv_heads", "head"), [(8, 128), (1, 128), (8, 8)])
 def test_long_sequences_get_no_large_scratch(kv_heads, head):
     sizes = {"seq_q": 131072, "seq_kv": 131072, "head_qk": head, "head_v": head}
