@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -75,5 +76,6 @@ class Plan:
 def _allocator(spec: Spec | None, device: torch.device) -> Callable[[], Any]:
     if spec is None:
         return type(None)
-    strides = torch.empty(spec.shape, device="meta").stride()
+    sizes = [size or 1 for size in spec.shape]
+    strides = tuple(math.prod(sizes[axis + 1 :]) for axis in range(len(sizes)))
     return partial(ALLOCATORS[device.type], spec.shape, strides, spec.dtype)
