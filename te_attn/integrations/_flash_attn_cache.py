@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from te_attn._torch.arguments.scalars import tensor
 from te_attn.integrations._band import FULL
@@ -17,7 +16,9 @@ from te_attn.integrations._flash_attn_calls import (
     CacheCall,
     as_flash_attn_lse,
     check_caches,
+    check_out,
     indices,
+    running_total,
     score_keywords,
     visible_band,
 )
@@ -44,6 +45,9 @@ def flash_attn_with_kvcache(
     alibi_slopes: Tensor | None = None,
     num_splits: int = 0,
     return_softmax_lse: bool = False,
+    *,
+    learnable_sink: Tensor | None = None,
+    out: Tensor | None = None,
 ) -> Any:
     """Writes `k` and `v` into the caches at `cache_seqlens`, then attends. It has no backward.
 
@@ -53,6 +57,7 @@ def flash_attn_with_kvcache(
     if tensor("q", q).dim() != 4:
         raise ValueError(f"q has shape {list(q.shape)}; expected [batch, seq, heads, head size]")
     cache = _Cache(k_cache, v_cache, q, cache_batch_idx, block_table)
+    check_out(out, q, v_cache)
     new_tokens = 0 if k is None and v is None else cache.check_new(k, v, cache_seqlens)
     starts = cache.starts(cache_seqlens, new_tokens)
     keywords = score_keywords("padding", softmax_scale, causal, window_size, softcap, alibi_slopes)
@@ -66,13 +71,14 @@ def flash_attn_with_kvcache(
         q = rotate(q, _positions(starts, q.size(1) if advances else 1), cache.capacity)
         k = rotate(k, _positions(starts, new_tokens), cache.capacity)
 
-    keywords.update(qkv_format="bshd", return_lse=return_softmax_lse)
+    keywords.update(qkv_format="bshd", return_lse=return_softmax_lse, softmax_offset=learnable_sink)
     keywords.update(cache.real_rows(cache_leftpad, (starts + new_tokens).clamp(0, cache.capacity)))
     call = CacheCall.checked(q, cache.k, cache.v, cache.table, **keywords)
     if k is not None and v is not None and k.numel():  # only now that the call is accepted
         cache.write(k, v, _positions(starts, new_tokens))
     result = call.run()
-    out = (result[0] if return_softmax_lse else result).unflatten(-1, (q.size(2), -1))
+    context = (result[0] if return_softmax_lse else result).unflatten(-1, (q.size(2), -1))
+    out = context if out is None else out.copy_(context)
     return (out, as_flash_attn_lse(result[1])) if return_softmax_lse else out
 
 
@@ -156,7 +162,7 @@ class _Cache:
     def real_rows(self, leftpad: Tensor | None, ends: Tensor) -> dict[str, Any]:
         """As keywords of `te_attn.attention`."""
         if leftpad is None:
-            return {"cu_seqlens_kv": pad(ends.cumsum(0, dtype=torch.int32), (1, 0))}
+            return {"cu_seqlens_kv": running_total(ends)}
         begins = indices("cache_leftpad", leftpad, (self.batch,), ends.device)
         positions = torch.arange(self.capacity, device=ends.device)
         return {"attention_mask": (positions < begins[:, None]) | (positions >= ends[:, None])}

@@ -8,10 +8,12 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from te_attn._core.operands import Operands
 from te_attn._core.options import Options
 from te_attn._torch.arguments.call import Checked, check_call
+from te_attn._torch.arguments.rows import cumulative
 from te_attn._torch.arguments.scalars import tensor
 from te_attn._torch.op.attend import attend_checked, check_only
 from te_attn.integrations._band import CAUSAL, Band
@@ -70,6 +72,34 @@ def indices(name: str, value: object, shape: tuple[int, ...], device: torch.devi
     return checked.int().contiguous()
 
 
+def used_rows(side: str, cu_seqlens: Tensor, used: Any, leftpad: Any = None) -> dict[str, Tensor]:
+    """Keywords for sequences that fill only rows `leftpad` to `used` of their place in a buffer."""
+    letter = side[0]  # flash-attn says "k" for "kv"
+    bounds = cumulative(f"cu_seqlens_{letter}", cu_seqlens, None)
+    shape, ends = (len(bounds) - 1,), bounds.diff()
+    if used is not None:
+        ends = indices(f"seqused_{letter}", used, shape, bounds.device).clamp(min=0).minimum(ends)
+    if leftpad is not None:
+        begins = indices("leftpad_k", leftpad, shape, bounds.device).clamp(min=0).minimum(ends)
+        bounds, ends = bounds + pad(begins, (0, 1)), ends - begins
+    return {f"cu_seqlens_{side}": running_total(ends), f"cu_seqlens_{side}_padded": bounds}
+
+
+def running_total(lengths: Tensor) -> Tensor:
+    return pad(lengths.cumsum(0, dtype=torch.int32), (1, 0))
+
+
+def check_out(out: object, q: Tensor, v: Tensor) -> None:
+    """Before the call changes anything."""
+    if out is None:
+        return
+    out, expected = tensor("out", out, q.device), [*q.shape[:-1], tensor("v", v).size(-1)]
+    if list(out.shape) != expected or out.dtype != q.dtype:
+        raise ValueError(
+            f"out is {out.dtype} of shape {list(out.shape)}; expected {q.dtype} of {expected}"
+        )
+
+
 def check_caches(k: Tensor, v: Tensor, q: Tensor) -> None:
     k, v = tensor("the key cache", k, q.device), tensor("the value cache", v, q.device)
     if k.dim() != 4 or v.dim() != 4:
@@ -95,7 +125,14 @@ class CacheCall(NamedTuple):
     ) -> CacheCall:
         """With a table, k and v are [pages, page size, heads, d]."""
         tensors = {"query_layer": q, "key_layer": k, "value_layer": v, "page_table": table}
-        for name in ("attention_mask", "cu_seqlens_q", "cu_seqlens_kv", "alibi_slopes"):
+        for name in (
+            "attention_mask",
+            "cu_seqlens_q",
+            "cu_seqlens_kv",
+            "alibi_slopes",
+            "softmax_offset",
+            "cu_seqlens_q_padded",
+        ):
             tensors[name] = keywords.pop(name, None)
         return cls(*check_only(_check_cache_call, keywords, tensors, None))
 

@@ -17,9 +17,13 @@ from te_attn.integrations._flash_attn_calls import (
     CacheCall,
     as_flash_attn_lse,
     check_caches,
+    check_out,
     indices,
+    running_total,
     score_keywords,
+    used_rows,
 )
+from te_attn.integrations._flash_attn_padding import pad_input, unpad_input
 from te_attn.integrations._scalars import number
 
 __all__ = [
@@ -30,6 +34,8 @@ __all__ = [
     "flash_attn_varlen_kvpacked_func",
     "flash_attn_varlen_qkvpacked_func",
     "flash_attn_with_kvcache",
+    "pad_input",
+    "unpad_input",
 ]
 
 _DENSE = {"qkv_format": "bshd"}
@@ -47,11 +53,15 @@ def flash_attn_func(
     alibi_slopes: Tensor | None = None,
     deterministic: bool = False,
     return_attn_probs: bool = False,
+    *,
+    learnable_sink: Tensor | None = None,
+    out: Tensor | None = None,
 ) -> Any:
     """q, k and v are [batch, seq, heads, d]."""
     tensors = {"query_layer": q, "key_layer": k, "value_layer": v}
+    keywords = {**_DENSE, "softmax_offset": learnable_sink}
     scores = (softmax_scale, causal, window_size, softcap, alibi_slopes)
-    return _attend(tensors, _DENSE, scores, dropout_p, deterministic, return_attn_probs)
+    return _attend(tensors, keywords, scores, dropout_p, deterministic, return_attn_probs, out)
 
 
 def flash_attn_qkvpacked_func(
@@ -106,12 +116,29 @@ def flash_attn_varlen_func(
     deterministic: bool = False,
     return_attn_probs: bool = False,
     block_table: Tensor | None = None,
+    *,
+    seqused_q: Tensor | None = None,
+    seqused_k: Tensor | None = None,
+    leftpad_k: Tensor | None = None,
+    learnable_sink: Tensor | None = None,
+    out: Tensor | None = None,
 ) -> Any:
     """q, k and v are [tokens, heads, d]. With a table, k and v are [pages, page size, heads, d]."""
     tensors = {"query_layer": q, "key_layer": k, "value_layer": v, "block_table": block_table}
-    layout = _packed(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
+    keywords = _packed(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
+    keywords["softmax_offset"] = learnable_sink
+    if seqused_q is not None:
+        keywords.update(used_rows("q", cu_seqlens_q, seqused_q))
+    if block_table is None:
+        if seqused_k is not None or leftpad_k is not None:
+            keywords.update(used_rows("kv", cu_seqlens_k, seqused_k, leftpad_k))
+    elif leftpad_k is not None:
+        raise ValueError("leftpad_k and block_table are both given; expected one at most")
+    elif seqused_k is not None:
+        lengths = indices("seqused_k", seqused_k, (len(cu_seqlens_q) - 1,), q.device)
+        keywords["cu_seqlens_kv"] = running_total(lengths.clamp(min=0))
     scores = (softmax_scale, causal, window_size, softcap, alibi_slopes)
-    return _attend(tensors, layout, scores, dropout_p, deterministic, return_attn_probs)
+    return _attend(tensors, keywords, scores, dropout_p, deterministic, return_attn_probs, out)
 
 
 def flash_attn_varlen_qkvpacked_func(
@@ -129,9 +156,9 @@ def flash_attn_varlen_qkvpacked_func(
 ) -> Any:
     """qkv is [tokens, 3, heads, d]."""
     tensors = {"qkv_layer": qkv}
-    layout = _packed(cu_seqlens, cu_seqlens, max_seqlen, max_seqlen)
+    keywords = _packed(cu_seqlens, cu_seqlens, max_seqlen, max_seqlen)
     scores = (softmax_scale, causal, window_size, softcap, alibi_slopes)
-    return _attend(tensors, layout, scores, dropout_p, deterministic, return_attn_probs)
+    return _attend(tensors, keywords, scores, dropout_p, deterministic, return_attn_probs)
 
 
 def flash_attn_varlen_kvpacked_func(
@@ -152,9 +179,9 @@ def flash_attn_varlen_kvpacked_func(
 ) -> Any:
     """q is [tokens, heads, d], and kv [tokens, 2, heads, d]."""
     tensors = {"query_layer": q, "kv_layer": kv}
-    layout = _packed(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
+    keywords = _packed(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
     scores = (softmax_scale, causal, window_size, softcap, alibi_slopes)
-    return _attend(tensors, layout, scores, dropout_p, deterministic, return_attn_probs)
+    return _attend(tensors, keywords, scores, dropout_p, deterministic, return_attn_probs)
 
 
 def _packed(cu_q: Tensor, cu_kv: Tensor, longest_q: int, longest_kv: int) -> dict[str, Any]:
@@ -169,22 +196,29 @@ def _packed(cu_q: Tensor, cu_kv: Tensor, longest_q: int, longest_kv: int) -> dic
 
 def _attend(
     tensors: dict[str, Any],
-    layout: dict[str, Any],
+    keywords: dict[str, Any],
     scores: tuple[Any, ...],
     dropout: float,
     deterministic: bool,
     return_lse: bool,
+    out: Tensor | None = None,
 ) -> Any:
-    keywords = score_keywords("padding" if layout["qkv_format"] == "thd" else "no_mask", *scores)
-    keywords.update(layout, attention_dropout=number("dropout_p", dropout), return_lse=return_lse)
+    if out is not None:
+        check_out(out, tensors["query_layer"], tensors["value_layer"])
+    masking = "padding" if keywords["qkv_format"] == "thd" else "no_mask"
+    keywords = {**keywords, **score_keywords(masking, *scores)}
+    keywords.update(attention_dropout=number("dropout_p", dropout), return_lse=return_lse)
     if (block_table := tensors.pop("block_table", None)) is not None:
         q, k, v = tensors.values()
         check_caches(k, v, q)
-        table = indices("block_table", block_table, (len(layout["cu_seqlens_q"]) - 1, -1), q.device)
+        table = indices(
+            "block_table", block_table, (len(keywords["cu_seqlens_q"]) - 1, -1), q.device
+        )
         result = CacheCall.checked(q, k, v, table, **keywords).run()
     else:
         result = attention(**tensors, deterministic=deterministic, **keywords)
     heads = next(iter(tensors.values())).size(-2)
-    out = result[0] if return_lse else result
-    out = out.unflatten(-1, (heads, out.size(-1) // heads))
+    context = result[0] if return_lse else result
+    context = context.unflatten(-1, (heads, context.size(-1) // heads))
+    out = context if out is None else out.copy_(context)
     return (out, as_flash_attn_lse(result[1]), None) if return_lse else out

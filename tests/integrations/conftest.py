@@ -18,6 +18,12 @@ def seeded():
     torch.manual_seed(0)
 
 
+@pytest.fixture
+def fresh_compiler():
+    """Every model of transformers enters through one decorator, whose recompilations add up."""
+    torch.compiler.reset()
+
+
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return request.param
@@ -49,3 +55,8 @@ def problems(monkeypatch):
         before_pass(monkeypatch, name, "forward", seen.append)
     before_pass(monkeypatch, "unfused", "forward", lambda problem: pytest.fail(f"slow: {problem}"))
     return seen
+
+
+@pytest.fixture
+def randn(device, dtype):
+    return lambda *shape: torch.randn(shape, device=device, dtype=dtype)
