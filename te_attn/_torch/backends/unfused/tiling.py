@@ -136,10 +136,13 @@ class Tiling:
             inputs.k, inputs.kv_rows, spans[:, 1], packed_kv, gathers_kv, inputs.page_table
         )
         self.seq_q, self.seq_kv = problem.seq_q, problem.seq_kv
+        self.with_queries = problem.batch  # the most sequences that can have any
         if problem.is_empty:
             self.seq_kv = 0
         elif self._should_read_lengths():
-            longest_q, longest_kv = spans[:, :, 2].amax(0).tolist()
+            ends = spans[:, :, 2].cpu()
+            longest_q, longest_kv = ends.amax(0).tolist()
+            self.with_queries = max(1, int(ends[:, 0].count_nonzero()))
             if inputs.bias is not None or inputs.mask is not None:  # which end at the bounds
                 longest_q, longest_kv = min(longest_q, self.seq_q), min(longest_kv, self.seq_kv)
             self.seq_q, self.seq_kv = longest_q if packed_q else self.seq_q, longest_kv
@@ -189,13 +192,13 @@ class Tiling:
 
     def _packed_groups(self) -> Iterator[Group]:
         """Tiles of the average length at most: then they have under twice the buffer's rows."""
-        batch, tokens = self.problem.batch, self.q.capacity
+        batch, tokens = self.with_queries, self.q.capacity
         height, width = self._tile_rows_and_tiles_per_group(min(-(-tokens // batch), self.seq_q))
         counts = (self.q.ends + (height - 1)) // height
         ends = counts.cumsum(0)
         most = min((tokens + batch * (height - 1)) // height, batch * -(-self.seq_q // height))
         tiles = torch.arange(most if is_remote(ends) else int(ends[-1]), device=ends.device)
-        sequences = torch.searchsorted(ends, tiles, right=True).clamp(max=batch - 1)
+        sequences = torch.searchsorted(ends, tiles, right=True).clamp(max=len(ends) - 1)
         first_rows = (tiles - (ends - counts)[sequences]) * height
         steps = [(range(height), range(self.seq_kv))]
         for at in range(0, len(tiles), width):
