@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import replace
 from functools import reduce
 from typing import Any, NamedTuple
 
@@ -14,45 +14,11 @@ from transformers.utils.import_utils import is_tracing
 
 from te_attn.integrations._band import CAUSAL, FULL, Band
 from te_attn.integrations._deferred import Deferred
+from te_attn.integrations._transformers_hooks import Positions, take_positions
+from te_attn.integrations._transformers_packing import sequences_of_positions
+from te_attn.integrations._transformers_pattern import Pattern
 
 MaskFunction = Callable[..., Any]
-
-
-class Packing(NamedTuple):
-    """Where the sequences lie in the flattened batch."""
-
-    cu_seqlens_q: Tensor
-    cu_seqlens_kv: Tensor
-    max_seqlen_q: int | None
-    max_seqlen_kv: int | None
-
-
-@dataclass(frozen=True)
-class Pattern:
-    """Which keys each query sees. In the tensors, True hides."""
-
-    band: Band = FULL
-    bottom_right: bool = False
-    padding: tuple[Tensor | None, Tensor] | None = None  # of the queries and of the keys
-    packing: Packing | None = None
-    hidden: Tensor | None = None  # [batch, 1, queries, keys], when nothing simpler will do
-
-    # What _transformers_packing.py needs to know.
-    chunk_size: int = 0  # of `hidden`, if that is causal within chunks and nothing more
-    is_split: bool = False  # it needs no look at `position_ids`
-    last_split: list[Any] = field(default_factory=list)  # the positions last seen, and the result
-
-    def keywords(self) -> dict[str, Any]:
-        extra: dict[str, Any]
-        if self.packing is not None:
-            masking, extra = "padding", self.packing._asdict()
-        elif self.hidden is not None:  # which includes the padding
-            masking, extra = "arbitrary", {"attention_mask": self.hidden}
-        elif self.padding is not None:
-            masking, extra = "padding", {"attention_mask": self.padding}
-        else:
-            masking, extra = "no_mask", {}
-        return {**self.band.keywords(masking, bottom_right=self.bottom_right), **extra}
 
 
 def create_mask(**request: Any) -> Tensor | None:
@@ -63,21 +29,52 @@ def create_mask(**request: Any) -> Tensor | None:
     # A static cache advances its length in place.
     if isinstance(request.get("q_offset"), Tensor):
         request["q_offset"] = request["q_offset"].clone()
-    pattern = _structured_pattern(**request)
-    if pattern is None:
-        pattern = _dense_pattern(request)
-    elif request.get("allow_is_bidirectional_skip") and _hides_nothing(pattern):
+    positions = take_positions()
+    pattern = _pattern(request, positions)
+    if request.get("allow_is_bidirectional_skip") and _hides_nothing(pattern):
         return None
+    sizes = request["batch_size"], request["q_length"], request["kv_length"]
 
     def build() -> Tensor:
-        return masking_utils.eager_mask(**{**request, "allow_is_bidirectional_skip": False})
+        whole = request
+        if positions is not None:
+            sequence_ids = positions.sequence_ids
+            if sequence_ids is None:
+                sequence_ids = sequences_of_positions(pattern, positions.position_ids, sizes)
+            whole = _with_packing(request, Positions(positions.position_ids, sequence_ids))
+        return masking_utils.eager_mask(**{**whole, "allow_is_bidirectional_skip": False})
 
-    shape = (request["batch_size"], 1, request["q_length"], request["kv_length"])
+    shape = (sizes[0], 1, *sizes[1:])
     return Deferred.of(pattern, build, shape, request.get("dtype"), request.get("device"))
 
 
+def _pattern(request: dict[str, Any], positions: Positions | None) -> Pattern:
+    pattern = _structured_pattern(**request)
+    if positions is None:
+        return pattern or _dense_pattern(request)
+    if positions.sequence_ids is None:
+        return replace(pattern or _dense_pattern(request), position_ids=positions.position_ids)
+    if pattern is None or pattern.sequence_ids is not None:
+        return replace(_dense_pattern(_with_packing(request, positions)), ignores_positions=True)
+    return replace(pattern, sequence_ids=positions.sequence_ids)
+
+
+def _with_packing(request: dict[str, Any], positions: Positions) -> dict[str, Any]:
+    """The request that transformers makes for a packed batch."""
+    if positions.sequence_ids is None:
+        return request
+    function = request["mask_function"]
+    # Newer releases measure chunks, and a model's own functions, in positions.
+    remap = getattr(masking_utils, "remap_positions_for_packed_sequence", None)
+    if remap is not None and (request.get("use_vmap") or _promised_chunks(request)):
+        function = remap(function, positions.position_ids.expand(request["batch_size"], -1))
+    own_sequence = masking_utils.packed_sequence_mask_function(positions.sequence_ids)
+    return {**request, "mask_function": masking_utils.and_masks(function, own_sequence)}
+
+
 def _hides_nothing(pattern: Pattern) -> bool:
-    return pattern.band == FULL and pattern.padding is None and pattern.packing is None
+    tensors = pattern.padding, pattern.hidden, pattern.sequence_ids
+    return pattern.band == FULL and all(tensor is None for tensor in tensors)
 
 
 def _dense_pattern(request: dict[str, Any]) -> Pattern:
@@ -88,7 +85,7 @@ def _dense_pattern(request: dict[str, Any]) -> Pattern:
         offset = request.get("kv_offset", 0)
         hidden_keys = _hidden_keys(real, request["kv_length"], offset, request["batch_size"])
     padding = None if hidden_keys is None else (None, hidden_keys)
-    return Pattern(padding=padding, hidden=hidden, chunk_size=_promised_chunk_size(request))
+    return Pattern(padding=padding, hidden=hidden)
 
 
 def _structured_pattern(
@@ -102,27 +99,26 @@ def _structured_pattern(
     **request: Any,
 ) -> Pattern | None:
     """None if only a dense mask can express the request."""
-    rule = _recognise(mask_function) or _promised_window(request)
+    rule = _recognise(mask_function) or _promised_window(request) or _promised_chunks(request)
     if rule is None or (attention_mask is not None and attention_mask.dim() != 2):
         return None
     hidden_keys = _hidden_keys(attention_mask, kv_length, kv_offset, request["batch_size"])
     diagonal = q_offset - kv_offset  # the key at the first query's own position
     on_device = isinstance(diagonal, Tensor)
     from_start = not on_device and diagonal == 0
+    padding = None if hidden_keys is None else (None, hidden_keys)
 
-    if rule.sequence_ids is not None:
-        # The number of sequences depends on values, which a traced graph cannot follow.
-        if not from_start or hidden_keys is not None or is_tracing(rule.sequence_ids):
+    if rule.chunk_size or rule.sequence_ids is not None:
+        ids = rule.sequence_ids
+        if not from_start or kv_offset or q_length != kv_length:
             return None
-        if rule.sequence_ids.shape[1] != q_length or q_length != kv_length:
+        if ids is not None and (ids.shape[1] != q_length or not _is_sorted(ids)):
             return None
-        if rule.positions is not None and not _keeps_distances(rule.positions, rule.sequence_ids):
-            return None
-        return Pattern(rule.band, packing=packing_of(rule.sequence_ids), is_split=True)
-    if rule.positions is not None:
-        return None
+        chunk_size = rule.chunk_size if rule.chunk_size < q_length else 0
+        pattern = Pattern(rule.band, padding=padding, sequence_ids=ids)
+        return replace(pattern, chunk_size=chunk_size, device=request.get("device"))
     if from_start or rule.band == FULL:
-        return Pattern(rule.band, padding=None if hidden_keys is None else (None, hidden_keys))
+        return Pattern(rule.band, padding=padding)
     if hidden_keys is None and not on_device and diagonal + q_length == kv_length:
         return Pattern(rule.band, bottom_right=True)
     if rule.band.right != 0 or not (on_device or 0 < diagonal <= kv_length - q_length):
@@ -145,22 +141,15 @@ def _hidden_keys(real: Tensor | None, length: int, offset: int, batch: int) -> T
     return real.expand(batch, -1).logical_not()
 
 
-def _keeps_distances(positions: Tensor, sequence_ids: Tensor) -> bool:
-    """Whether positions count up by one within each sequence, as storage does."""
-    return bool(((positions.diff() == 1) | (sequence_ids.diff() != 0)).all())
-
-
-def packing_of(sequence_ids: Tensor) -> Packing:
-    is_start = torch.diff(sequence_ids, prepend=sequence_ids[:, :1] - 1) != 0
-    bounds = torch.cat([is_start.flatten(), is_start.new_ones(1)]).nonzero().flatten().int()
-    longest = int(bounds.diff().max())
-    return Packing(bounds, bounds, longest, longest)
+def _is_sorted(sequence_ids: Tensor) -> bool:
+    """Whether each sequence is known to lie in one piece."""
+    return not is_tracing(sequence_ids) and bool((sequence_ids.diff() >= 0).all())
 
 
 class _Rule(NamedTuple):
     band: Band = FULL
     sequence_ids: Tensor | None = None  # [batch, length]: tokens see only their own sequence
-    positions: Tensor | None = None  # [batch, length]: the band is measured in these
+    chunk_size: int = 0
 
 
 # transformers composes masks from closures. All that one factory makes share a code object.
@@ -168,8 +157,6 @@ _AND = masking_utils.and_masks().__code__
 _PAST_WINDOW = masking_utils.sliding_window_overlay(1).__code__
 _TWO_SIDED_WINDOW = masking_utils.sliding_window_bidirectional_overlay(1).__code__
 _PACKED = masking_utils.packed_sequence_mask_function(None).__code__
-_remap = getattr(masking_utils, "remap_positions_for_packed_sequence", None)  # newer releases
-_REMAPPED = _remap and _remap(None, None).__code__
 
 
 def _recognise(function: MaskFunction) -> _Rule | None:
@@ -181,15 +168,10 @@ def _recognise(function: MaskFunction) -> _Rule | None:
     if torch.compiler.is_compiling():  # it cannot look into closures
         return None
     code = getattr(function, "__code__", None)
-    if code is None or code not in (_AND, _PAST_WINDOW, _TWO_SIDED_WINDOW, _PACKED, _REMAPPED):
+    if code is None or code not in (_AND, _PAST_WINDOW, _TWO_SIDED_WINDOW, _PACKED):
         return None
     captured = [cell.cell_contents for cell in function.__closure__ or ()]
-    if code is _REMAPPED and function.__code__.co_freevars == ("mask_function", "position_ids"):
-        inner = _recognise(captured[0])
-        if inner is None or inner.sequence_ids is not None or inner.positions is not None:
-            return None
-        return inner._replace(positions=captured[1])
-    if code is _REMAPPED or len(captured) != 1:
+    if len(captured) != 1:
         return None
     (argument,) = captured
     if code is _AND:
@@ -204,11 +186,10 @@ def _recognise(function: MaskFunction) -> _Rule | None:
 def _intersection(rules: list[_Rule | None]) -> _Rule | None:
     known = [rule for rule in rules if rule is not None]
     sequence_ids = [rule.sequence_ids for rule in known if rule.sequence_ids is not None]
-    positions = [rule.positions for rule in known if rule.positions is not None]
-    if len(known) < len(rules) or len(sequence_ids) > 1 or len(positions) > 1:
+    if len(known) < len(rules) or len(sequence_ids) > 1:
         return None
     band = reduce(Band.within, (rule.band for rule in known), FULL)
-    return _Rule(band, next(iter(sequence_ids), None), next(iter(positions), None))
+    return _Rule(band, next(iter(sequence_ids), None))
 
 
 def _promised_window(request: dict[str, Any]) -> _Rule | None:
@@ -223,9 +204,10 @@ def _promised_window(request: dict[str, Any]) -> _Rule | None:
     return _Rule(Band(size, size)) if request.get("allow_is_bidirectional_skip") else None
 
 
-def _promised_chunk_size(request: dict[str, Any]) -> int:
+def _promised_chunks(request: dict[str, Any]) -> _Rule | None:
     size, config = request.get("local_size"), request.get("config")
     if not size or size == getattr(config, "sliding_window", None):
-        return 0
+        return None
     is_chunked = size == getattr(config, "attention_chunk_size", None)
-    return size if is_chunked and request.get("allow_is_causal_skip") else 0
+    is_plain = request.get("allow_is_causal_skip")
+    return _Rule(CAUSAL, chunk_size=size) if is_chunked and is_plain else None

@@ -1,12 +1,11 @@
-"""Keeps apart the sequences that are packed into a row, where transformers' mask does not.
+"""Keeps apart the sequences that are packed into a row, and the chunks of each.
 
-transformers looks for them only in `position_ids`, and only when there is no cache. For flash
+transformers looks for sequences only in `position_ids`, and only when there is no cache. For flash
 attention it leaves that to the attention function, as it does a collator's lengths.
 """
 
 from __future__ import annotations
 
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -14,10 +13,8 @@ from torch import Tensor
 from transformers.utils.import_utils import is_tracing
 
 from te_attn._torch.internals import assert_on_device
-from te_attn.integrations._band import CAUSAL
-from te_attn.integrations._transformers_mask import Packing, Pattern, packing_of
-
-Sizes = tuple[int, int, int]  # batch, queries, keys
+from te_attn.integrations._band import CAUSAL, FULL
+from te_attn.integrations._transformers_pattern import Packing, Pattern, Sizes
 
 _PACKED_BESIDE_A_MASK = (
     "position_ids restart within a row: to compile packed sequences, pass no attention_mask"
@@ -31,80 +28,79 @@ def given_packing(keywords: dict[str, Any]) -> Packing | None:
     return Packing(cu_q, cu_kv, keywords.get("max_length_q"), keywords.get("max_length_k"))
 
 
-def split_by_lengths(pattern: Pattern, packing: Packing, sizes: Sizes) -> Pattern:
-    if pattern.padding is None and pattern.hidden is None:
-        return replace(pattern, packing=packing)
-    batch, seq_q, seq_kv = sizes
-    if seq_q != seq_kv:
+def separate(
+    pattern: Pattern, lengths: Packing | None, positions: Any, sizes: Sizes, keep_rows: bool
+) -> Pattern:
+    """A pattern that is ready to run. `keep_rows` is for a bias, which is indexed by batch row."""
+    if lengths is not None:
+        is_plain = pattern.padding is None and pattern.hidden is None and not pattern.chunk_size
+        if is_plain and not keep_rows:
+            return Pattern(pattern.band, pattern.bottom_right, packing=lengths)
+    if sizes[1] != sizes[2]:
         # Flash attention, too, lets the padding of a cache override the lengths.
-        return pattern if pattern.padding else as_dense(replace(pattern, packing=packing), sizes)
-    hidden_keys = pattern.padding[1] if pattern.padding else None
-    return _split(pattern, _sequence_ids(packing.cu_seqlens_q, batch, seq_q, hidden_keys))
+        if lengths is None or pattern.padding:
+            return pattern
+        of_queries = _sequences_of_lengths(lengths.cu_seqlens_q, sizes[0], sizes[1])
+        of_keys = _sequences_of_lengths(lengths.cu_seqlens_kv, sizes[0], sizes[2])
+        return _hiding_others(pattern, of_queries, of_keys)
+    if torch.compiler.is_compiling():
+        return _separated(pattern, lengths, positions, sizes, keep_rows) or pattern
+    # Finding the sequences waits for the GPU, so the layers that share a mask share the answer.
+    source = positions if lengths is None else lengths.cu_seqlens_q
+    last = pattern.last_separated
+    if not last or last[0] is not source or last[1] != (sizes, keep_rows):
+        answer = _separated(pattern, lengths, positions, sizes, keep_rows)
+        last[:] = source, (sizes, keep_rows), answer
+    return last[2] or pattern
 
 
-def split_by_positions(pattern: Pattern, positions: Any, sizes: Sizes) -> Pattern:
+def _separated(
+    pattern: Pattern, lengths: Packing | None, positions: Any, sizes: Sizes, keep_rows: bool
+) -> Pattern | None:
+    """None if there is nothing to keep apart."""
+    batch, length, _ = sizes
+    padding = pattern.padding[1] if pattern.padding else None
+    sequence_ids = pattern.sequence_ids
+    if lengths is not None:
+        sequence_ids = _sequences_of_lengths(lengths.cu_seqlens_q, batch, length, padding)
+    elif sequence_ids is None:
+        sequence_ids = sequences_of_positions(pattern, positions, sizes)
+    # A graph's shapes cannot follow values, so it has room for the most sequences there can be.
+    most_in_a_row, longest = length, None
+    if size := pattern.chunk_size:
+        if sequence_ids is None:
+            most_in_a_row, longest = (length + size - 1) // size, size
+            sequence_ids = torch.zeros(batch, length, dtype=torch.int64, device=pattern.device)
+        sequence_ids = _chunk_ids(sequence_ids, padding, size)
+    if sequence_ids is None:
+        return None
+    sequence_ids = sequence_ids.expand(batch, -1)
+    # Taking the padding out would change the distances in a window.
+    needs_padding = padding is not None and pattern.band not in (FULL, CAUSAL)
+    if keep_rows or needs_padding or pattern.hidden is not None:
+        return _hiding_others(pattern, sequence_ids, sequence_ids)
+    packing, order = _packing(sequence_ids, padding, batch * most_in_a_row, longest)
+    return Pattern(pattern.band, packing=packing, order=order)
+
+
+def sequences_of_positions(pattern: Pattern, positions: Any, sizes: Sizes) -> Tensor | None:
     """As for flash attention, a sequence starts wherever an unpadded row has its least position."""
-    batch, seq_q, seq_kv = sizes
-    if pattern.is_split or seq_q != seq_kv or seq_q <= 1 or not isinstance(positions, Tensor):
-        return pattern
-    if positions.dim() != 2 or positions.size(1) != seq_q or positions.size(0) not in (1, batch):
-        return pattern
-    if is_tracing(positions):
-        return _traced_split(pattern, positions.expand(batch, -1))
-    if pattern.padding is not None:
-        return pattern
-    # Reading the positions waits for the GPU, so the layers that share a mask share the answer.
-    if not pattern.last_split or pattern.last_split[0] is not positions:
-        starts = _starts(positions.expand(batch, -1))
-        split = _split(pattern, starts.cumsum(1)) if starts[:, 1:].any() else None
-        pattern.last_split[:] = positions, split
-    return pattern.last_split[1] or pattern
-
-
-def as_dense(pattern: Pattern, sizes: Sizes) -> Pattern:
-    """A packed pattern as a mask, which is indexed by batch row and not by sequence."""
-    assert pattern.packing is not None
-    batch, seq_q, seq_kv = sizes
-    of_queries = _sequence_ids(pattern.packing.cu_seqlens_q, batch, seq_q)
-    of_keys = _sequence_ids(pattern.packing.cu_seqlens_kv, batch, seq_kv)
-    return _hiding_others(pattern, of_queries, of_keys)
-
-
-def _starts(positions: Tensor) -> Tensor:
-    return positions == positions.amin(1, keepdim=True)
-
-
-def _traced_split(pattern: Pattern, positions: Tensor) -> Pattern:
-    """A graph cannot branch on packing. A padding mask is the caller's word that there is none."""
-    starts = _starts(positions)
+    batch, length, _ = sizes
+    if pattern.ignores_positions or length <= 1 or not isinstance(positions, Tensor):
+        return None
+    if positions.dim() != 2 or positions.size(1) != length or positions.size(0) not in (1, batch):
+        return None
+    starts = (positions == positions.amin(1, keepdim=True)).expand(batch, -1)
     if pattern.padding is None:
-        return _split(pattern, starts.cumsum(1))
-    is_padded = pattern.padding[1].any().to(starts.device)
-    assert_on_device(is_padded | ~starts[:, 1:].any(), _PACKED_BESIDE_A_MASK)
-    return pattern
+        return starts.cumsum(1) if is_tracing(positions) or starts[:, 1:].any() else None
+    # A graph cannot branch on packing. A padding mask is the caller's word that there is none.
+    if is_tracing(positions):
+        is_padded = pattern.padding[1].any().to(starts.device)
+        assert_on_device(is_padded | ~starts[:, 1:].any(), _PACKED_BESIDE_A_MASK)
+    return None
 
 
-def _split(pattern: Pattern, sequence_ids: Tensor) -> Pattern:
-    if pattern.chunk_size:
-        pattern, sequence_ids = (
-            Pattern(CAUSAL, padding=pattern.padding),
-            _chunk_ids(pattern, sequence_ids),
-        )
-    if pattern.padding is None and pattern.hidden is None and not is_tracing(sequence_ids):
-        return replace(pattern, packing=packing_of(sequence_ids))
-    return _hiding_others(pattern, sequence_ids, sequence_ids)
-
-
-def _hiding_others(pattern: Pattern, of_queries: Tensor, of_keys: Tensor) -> Pattern:
-    hidden = of_queries[:, None, :, None] != of_keys[:, None, None, :]
-    if pattern.hidden is not None:
-        hidden = hidden.to(pattern.hidden.device) | pattern.hidden
-    elif pattern.padding is not None:
-        hidden = hidden | pattern.padding[1][:, None, None].to(hidden.device)
-    return Pattern(pattern.band, pattern.bottom_right, hidden=hidden)
-
-
-def _sequence_ids(
+def _sequences_of_lengths(
     cu_seqlens: Tensor, batch: int, length: int, padding: Tensor | None = None
 ) -> Tensor:
     """[batch, length]. Lengths that do not add up to the whole batch count its real tokens."""
@@ -115,11 +111,39 @@ def _sequence_ids(
     return torch.bucketize(tokens, cu_seqlens, right=True).view(batch, length)
 
 
-def _chunk_ids(pattern: Pattern, sequence_ids: Tensor) -> Tensor:
-    """Chunks count real tokens from the start of their sequence, and are sequences themselves."""
-    is_real = torch.ones_like(sequence_ids)
-    if pattern.padding is not None:
-        is_real = (~pattern.padding[1]).to(is_real)
-    earlier = is_real.cumsum(1) - is_real
-    positions = earlier - earlier.gather(1, torch.searchsorted(sequence_ids, sequence_ids))
-    return sequence_ids * sequence_ids.size(1) + positions // pattern.chunk_size
+def _chunk_ids(sequence_ids: Tensor, padding: Tensor | None, size: int) -> Tensor:
+    """Chunks count from the first real token of their sequence, and are sequences themselves."""
+    sequence_ids = sequence_ids.long().contiguous()
+    length = sequence_ids.size(1)
+    first = torch.searchsorted(sequence_ids, sequence_ids)
+    if padding is not None:
+        is_real = (~padding).to(first)
+        real_so_far = is_real.cumsum(1)
+        first = torch.searchsorted(real_so_far, (real_so_far - is_real).gather(1, first) + 1)
+    positions = (torch.arange(length, device=first.device) - first).clamp(min=0)
+    return sequence_ids * length + positions // size
+
+
+def _packing(
+    sequence_ids: Tensor, padding: Tensor | None, most: int, longest: int | None
+) -> tuple[Packing, Tensor | None]:
+    """And the order of tokens that puts padding after every sequence. A graph uses the bounds."""
+    is_start = torch.diff(sequence_ids, prepend=sequence_ids[:, :1] - 1) != 0
+    numbers, order = is_start.flatten().cumsum(0) - 1, None
+    is_readable = not is_tracing(sequence_ids)
+    count = int(numbers[-1]) + 1 if is_readable else most
+    if padding is not None:
+        is_padding = padding.flatten().to(numbers.device)
+        numbers, order = numbers.masked_fill(is_padding, count).sort(stable=True)
+    bounds = torch.searchsorted(numbers, torch.arange(count + 1, device=numbers.device)).int()
+    longest = int(bounds.diff().max()) if is_readable else longest
+    return Packing(bounds, bounds, longest, longest), order
+
+
+def _hiding_others(pattern: Pattern, of_queries: Tensor, of_keys: Tensor) -> Pattern:
+    hidden = of_queries[:, None, :, None] != of_keys[:, None, None, :]
+    if pattern.hidden is not None:
+        hidden = hidden.to(pattern.hidden.device) | pattern.hidden
+    elif pattern.padding is not None:
+        hidden = hidden | pattern.padding[1][:, None, None].to(hidden.device)
+    return Pattern(pattern.band, pattern.bottom_right, hidden=hidden)

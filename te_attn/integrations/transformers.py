@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -14,29 +15,30 @@ from te_attn._torch.internals import tree_map_only
 from te_attn.integrations._band import CAUSAL, FULL, Band
 from te_attn.integrations._deferred import Deferred
 from te_attn.integrations._scalars import number
-from te_attn.integrations._transformers_mask import Pattern, create_mask
-from te_attn.integrations._transformers_packing import (
-    as_dense,
-    given_packing,
-    split_by_lengths,
-    split_by_positions,
-)
+from te_attn.integrations._transformers_hooks import NAME, TOWER_NAME, install
+from te_attn.integrations._transformers_mask import create_mask
+from te_attn.integrations._transformers_packing import given_packing, separate
+from te_attn.integrations._transformers_pattern import Pattern
 
 __all__ = ["register"]
 
 _logger = logging.get_logger(__name__)
 _REFUSED_KEYWORDS = {
-    "indices": "a choice of keys",
-    "block_indices": "a choice of keys",
+    "block_indices": "a choice of blocks of keys",
     "sinks": "a sink for each token",
     "block_table": "a paged cache",
 }
+# These say `is_causal` in layers that are not. Their models have only `eager`, which never asks.
+_NOT_CAUSAL = {"BridgeTowerSelfAttention"}
 
 
 def register() -> None:
     """Makes `attn_implementation="te_attn"` available to every model. It may be called again."""
-    AttentionInterface.register("te_attn", _attend)
-    AttentionMaskInterface.register("te_attn", create_mask)
+    for name in (NAME, TOWER_NAME):
+        AttentionInterface.register(name, _attend)
+        AttentionMaskInterface.register(name, create_mask)
+    AttentionInterface.register(f"paged|{NAME}", _attend_paged)
+    install()
 
 
 def _attend(
@@ -50,6 +52,7 @@ def _attend(
     softcap: float | None = None,
     s_aux: Tensor | None = None,
     position_bias: Tensor | None = None,
+    indices: Tensor | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
     """Takes [batch, heads, length, d], and gives [batch, length, heads, d] and no weights."""
@@ -58,21 +61,29 @@ def _attend(
         query = query.expand(len(key), -1, -1, -1)
     batch, heads, seq_q, _ = query.shape
     sizes = batch, seq_q, key.size(2)
+    if indices is not None and isinstance(attention_mask, Deferred):
+        attention_mask = attention_mask.materialise()  # as the model has, to choose its keys
     pattern, additive_mask = _read_mask(module, attention_mask, sizes[1:], others)
-    if (packing := given_packing(others)) is not None:
-        pattern = split_by_lengths(pattern, packing, sizes)
-    elif not getattr(module, "is_cross_attention", False):
-        pattern = split_by_positions(pattern, others.get("position_ids"), sizes)
+    if indices is not None:
+        pattern = _keeping_only(indices, pattern, sizes[2])
     bias = _joined_bias(position_bias, additive_mask, value.dtype)
-    if pattern.packing is not None and bias is not None:
-        pattern = as_dense(pattern, sizes)
+    positions = None
+    if not getattr(module, "is_cross_attention", False):
+        given = others.get("position_ids")
+        positions = pattern.position_ids if given is None else given
+    pattern = separate(pattern, given_packing(others), positions, sizes, keep_rows=bias is not None)
 
     # Norms and rotary embeddings kept in float32 can leave the queries and keys wider.
-    q, k, v = (tensor.to(value.dtype).transpose(1, 2) for tensor in (query, key, value))
+    if not query.dtype == key.dtype == value.dtype:
+        query, key = query.to(value.dtype), key.to(value.dtype)
+    q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
     if pattern.packing is not None:
         q, k, v = q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1)
-    # A model spread over devices creates its mask on the first.
-    masking = tree_map_only(Tensor, lambda tensor: tensor.to(q.device), pattern.keywords())
+    masking, order = pattern.keywords(), pattern.order
+    if pattern.is_off(q.device):  # a model spread over devices creates its mask on the first
+        masking, order = tree_map_only(Tensor, lambda x: x.to(q.device), (masking, order))
+    if order is not None:
+        q, k, v = (tensor.index_select(0, order) for tensor in (q, k, v))
     out = attention(
         q,
         k,
@@ -88,7 +99,39 @@ def _attend(
         deterministic=bool(others.get("deterministic")),
         **masking,
     )
+    if order is not None:
+        out = torch.empty_like(out).index_copy(0, order, out)
     return out.view(batch, seq_q, heads, value.size(-1)), None
+
+
+def _attend_paged(
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    cache: Any = None,
+    **others: Any,
+) -> tuple[Tensor, None]:
+    """For continuous batching, whose cache gathers each request's keys into one packed row."""
+    if cache is None:
+        raise ValueError(f'"paged|{NAME}" is for generate_batch; expected "{NAME}" for other calls')
+    layer = module.layer_idx
+    gathered = cache.update(key, value, layer, others["read_index"], others["write_index"])
+    key, value = (tensor.transpose(0, 1)[None] for tensor in gathered)
+    window = cache.sliding_windows[layer]  # 1 stands for none
+    cu_seqlens, longest = others["cu_seq_lens_k"], others["max_seqlen_k"]
+    if isinstance(cu_seqlens, dict):
+        kind = "full_attention" if window == 1 else "sliding_attention"
+        cu_seqlens, longest = cu_seqlens[kind], longest[kind]
+    others.update(
+        cu_seq_lens_k=cu_seqlens,
+        max_length_q=others["max_seqlen_q"],
+        max_length_k=longest,
+        is_causal=True,
+        sliding_window=None if window == 1 else window,
+    )
+    return _attend(module, query, key, value, None, **others)
 
 
 def _check_others(module: torch.nn.Module, others: dict[str, Any]) -> None:
@@ -117,14 +160,23 @@ def _read_mask(
     mask = mask[(None,) * (4 - mask.dim())][..., : lengths[1]]
     # Beside a mask of the caller's own, positions may repeat for other reasons, as in a draft tree.
     if mask.is_floating_point():
-        return Pattern(is_split=True), mask
-    return Pattern(hidden=mask == 0, is_split=True), None
+        return Pattern(ignores_positions=True), mask
+    return Pattern(hidden=mask == 0, ignores_positions=True), None
+
+
+def _keeping_only(indices: Tensor, pattern: Pattern, keys: int) -> Pattern:
+    """`indices` is [batch, queries, choices], in which a number that is no key chooses nothing."""
+    indices = indices.long().where((indices >= 0) & (indices < keys), keys)
+    hidden = indices.new_ones((*indices.shape[:-1], keys + 1), dtype=torch.bool)
+    hidden = hidden.scatter(-1, indices, False)[..., :keys]
+    hidden = hidden[:, None] if hidden.dim() == 3 else hidden
+    return replace(pattern, hidden=hidden if pattern.hidden is None else hidden | pattern.hidden)
 
 
 def _declared_band(module: torch.nn.Module, others: dict[str, Any]) -> Band:
     causal = others.get("is_causal")
     if causal is None:
-        causal = getattr(module, "is_causal", False)
+        causal = getattr(module, "is_causal", False) and type(module).__name__ not in _NOT_CAUSAL
     band = CAUSAL if causal else FULL
     window = others.get("sliding_window")
     if isinstance(window, tuple):

@@ -22,6 +22,15 @@ def test_drop_ins(printed_by):
     assert printed_by("drop_ins.py").count("matches torch") == 4
 
 
+def test_flash_attn_3(printed_by):
+    assert printed_by("flash_attn_3.py").count("matches torch") == 2
+
+
+def test_vision_tower(printed_by):
+    pytest.importorskip("transformers")
+    assert "matches sdpa" in printed_by("vision_tower.py")
+
+
 @pytest.mark.hub
 def test_transformers(printed_by):
     pytest.importorskip("transformers")

@@ -1,15 +1,18 @@
 """Small models with random weights give what they give under `eager`."""
 
 import copy
+import logging
 from types import SimpleNamespace
 
 import pytest
 import torch
 from small_models import SMALL
 
+import te_attn
+
 transformers = pytest.importorskip("transformers")
 pytestmark = [
-    pytest.mark.usefixtures("registered"),
+    pytest.mark.usefixtures("registered", "fresh_compiler"),
     # The tests spell things in the way that every supported release understands.
     pytest.mark.filterwarnings("ignore:`.*` is deprecated:FutureWarning"),
 ]
@@ -191,13 +194,50 @@ def test_a_callers_own_mask(kind):
     torch.testing.assert_close(actual, rig.eager(rig.tokens, additive).logits)
 
 
-def test_a_pattern_that_is_no_band_becomes_a_mask(problems):
-    rig = Rig(
-        "llama4_text", attention_chunk_size=5, head_dim=16, moe_layers=[], intermediate_size_mlp=64
-    )
+def chunked(device="cpu", dtype=torch.float32, **changes):
+    sizes = {"attention_chunk_size": 5, "head_dim": 16, "intermediate_size_mlp": 64}
+    return Rig("llama4_text", device, dtype, moe_layers=[], **sizes, **changes)
+
+
+@pytest.mark.parametrize("side", ["left", "right", "holes", None])
+def test_chunked_attention_builds_no_mask(side, device, dtype, never_dense):
+    rig = chunked(device, dtype)
+    real = side and rig.mask(side)
+    if side == "holes":
+        real[:, 2:4] = False
+    rig.check(lambda model: training_steps(model, rig.tokens, real, attention_mask=real))
+
+
+def test_compiled_chunked_attention_builds_no_mask(device, dtype, never_dense):
+    rig = chunked(device, dtype, num_hidden_layers=1)
+    rig.ours.compile(fullgraph=True, backend="eager")
     real = rig.mask("left")
     rig.check(lambda model: training_step(model, rig.tokens, real, attention_mask=real))
-    assert problems[0].mask_type == "arbitrary"
+
+
+@pytest.mark.parametrize("backend", ["flash", "unfused"])
+def test_training_a_compiled_model_on_packed_positions(backend, device, dtype):
+    """The graph has room for as many sequences as tokens, so most are empty."""
+    rig = Rig("llama", device, dtype, num_hidden_layers=1)
+    rig.ours.compile(fullgraph=True, backend="eager")
+    positions = torch.tensor([[*range(10), 0, *range(13)]], device=device)
+    with te_attn.use_backend(backend):
+        rig.check(lambda model: training_step(model, rig.tokens, position_ids=positions))
+
+
+def test_generation_across_chunks():
+    rig = chunked()
+    inputs = {"attention_mask": rig.mask("left").long(), "max_new_tokens": 8}
+    assert torch.equal(*(model.generate(rig.tokens, **inputs) for model in (rig.ours, rig.eager)))
+
+
+@pytest.mark.parametrize("family", ["deepseek_v32", "glm_moe_dsa"])
+def test_a_model_that_chooses_its_keys(family, problems):
+    indexer = {"index_topk": 6, "index_n_heads": 16, "index_head_dim": 32}
+    rig = Rig(family, **FAMILIES["deepseek_v3"], **indexer)
+    real = rig.mask("left")
+    rig.check(lambda model: training_step(model, rig.tokens, real, attention_mask=real))
+    assert problems
 
 
 def test_an_encoder_with_a_two_sided_window(never_dense):
@@ -211,7 +251,27 @@ def test_an_encoder_with_a_two_sided_window(never_dense):
     torch.testing.assert_close(*states)
 
 
-def test_a_model_with_attention_of_its_own_still_gets_its_mask():
+def test_bridgetowers_image_stream_is_not_causal():
+    from transformers.models.bridgetower.modeling_bridgetower import BridgeTowerBertCrossLayer
+
+    config = transformers.BridgeTowerTextConfig(hidden_size=32, num_attention_heads=2)
+    layer, (image, text) = BridgeTowerBertCrossLayer(config).eval(), torch.randn(2, 1, 9, 32)
+    outputs = []
+    for implementation in ("eager", "te_attn"):
+        config._attn_implementation = implementation
+        outputs.append(layer(image, text)[0])
+    torch.testing.assert_close(*outputs)
+
+
+def test_a_model_with_a_table_of_attention_classes_says_that_it_cannot_use_te_attn():
+    config = transformers.SamVisionConfig(hidden_size=16, num_hidden_layers=1, image_size=32)
+    with pytest.raises(ValueError, match="does not use transformers' attention interface"):
+        transformers.AutoModel.from_config(config, attn_implementation="te_attn")
+
+
+def test_a_model_with_attention_of_its_own_says_so_and_still_gets_its_mask(monkeypatch):
+    warnings = []
+    monkeypatch.setattr(logging.Logger, "warning_once", lambda _, text: warnings.append(text))
     models = []
     for implementation in ("eager", "te_attn"):
         torch.manual_seed(0)
@@ -220,6 +280,7 @@ def test_a_model_with_attention_of_its_own_still_gets_its_mask():
         models.append(build(config, attn_implementation=implementation))
     tokens, real = torch.randint(96, (2, 9)), torch.arange(9) >= torch.tensor([[0], [4]])
     assert torch.equal(*(model(tokens, attention_mask=real).logits for model in models))
+    assert any("bloom" in text and "te_attn does not run" in text for text in warnings)
 
 
 def attend(*tensors, **keywords):
@@ -235,7 +296,14 @@ def test_a_window_without_a_mask_and_queries_that_the_batch_shares(window, left,
     torch.testing.assert_close(attend(q, k, k, sliding_window=window), expected)
 
 
-@pytest.mark.parametrize("name", ["indices", "block_indices", "sinks", "block_table"])
+def test_indices_choose_the_keys():
+    q, indices = torch.randn(1, 2, 3, 8), torch.tensor([[[0, -1], [2, 0], [1, 3]]])
+    visible = torch.tensor([[1, 0, 0], [1, 0, 1], [0, 1, 0]]).bool()
+    expected = torch.nn.functional.scaled_dot_product_attention(q, q, q, visible)
+    torch.testing.assert_close(attend(q, q, q, indices=indices), expected)
+
+
+@pytest.mark.parametrize("name", ["block_indices", "sinks", "block_table"])
 def test_a_keyword_that_would_change_the_result_is_refused(name):
     q = torch.zeros(1, 2, 9, 8)
     with pytest.raises(NotImplementedError, match=f"passes `{name}`"):
@@ -243,13 +311,12 @@ def test_a_keyword_that_would_change_the_result_is_refused(name):
 
 
 @pytest.mark.parametrize("padded", [True, False])
-def test_compiles_whole(padded, problems):
+def test_compiles_whole(padded, problems, never_dense):
     rig = Rig("mistral", num_hidden_layers=1)
     rig.ours.compile(fullgraph=True, backend="aot_eager")
     real = rig.mask("left") if padded else None
     rig.check(lambda model: training_step(model, rig.tokens, real, attention_mask=real))
-    # Unpadded, a traced model must allow for packed position ids, which takes a dense mask.
-    assert problems[0].window == ((8, 0) if padded else (-1, -1))
+    assert problems[0].window == (8, 0)
 
 
 def test_compiled_generation_with_a_static_cache(never_dense):
@@ -258,3 +325,28 @@ def test_compiled_generation_with_a_static_cache(never_dense):
     inputs = {"attention_mask": rig.mask("left").long(), "cache_implementation": "static"}
     tokens = (m.generate(rig.tokens, **inputs, max_new_tokens=12) for m in (rig.ours, rig.eager))
     assert torch.equal(*tokens)
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2"])
+def test_continuous_batching_runs_or_is_refused(family, problems, monkeypatch):
+    rig = Rig(family, **({"sliding_window": 8} if family == "gemma2" else {}))
+    prompts = [rig.tokens[0, :21].tolist(), rig.tokens[1, :4].tolist(), rig.tokens[2, :11].tolist()]
+    settings = {
+        "generation_config": transformers.GenerationConfig(max_new_tokens=6, eos_token_id=-1),
+        "continuous_batching_config": transformers.ContinuousBatchingConfig(
+            num_blocks=64, block_size=8, max_batch_tokens=16
+        ),
+        "progress_bar": False,
+    }
+    if "paged|sdpa" not in transformers.AttentionInterface():  # it then accepts only its own
+        with pytest.raises(ValueError, match="not supported for continuous batching"):
+            rig.ours.generate_batch(prompts, **settings)
+        return
+    memory = transformers.generation.continuous_batching.cache.PagedAttentionMemoryHandler
+    monkeypatch.setattr(memory, "get_available_memory", lambda _: 2**30)  # it would need psutil
+    results = rig.ours.generate_batch(prompts, **settings).values()
+    assert len(results) == 3
+    assert problems
+    for result in results:
+        expected = rig.eager.generate(torch.tensor([result.prompt_ids]), max_new_tokens=6)
+        assert result.generated_tokens == expected[0, -6:].tolist()

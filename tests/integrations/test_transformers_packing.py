@@ -6,7 +6,7 @@ from small_models import SMALL
 from torch.nn.functional import pad
 
 transformers = pytest.importorskip("transformers")
-pytestmark = pytest.mark.usefixtures("registered")
+pytestmark = pytest.mark.usefixtures("registered", "fresh_compiler")
 
 FAMILIES = {
     "qwen3": {},
@@ -29,7 +29,7 @@ def packed(family, with_lengths=False):
 
 
 @pytest.mark.parametrize("mask", [None, torch.ones(1, 24)], ids=["no_mask", "all_ones"])
-@pytest.mark.parametrize("family", ["qwen3", "mistral"])
+@pytest.mark.parametrize("family", FAMILIES)
 def test_positions_separate_documents_beside_a_cache(family, mask, problems):
     model, batch, expected = packed(family)
     torch.testing.assert_close(model(**batch, attention_mask=mask, use_cache=True).logits, expected)
@@ -60,10 +60,12 @@ def test_a_callers_own_mask_overrides_the_positions():
     torch.testing.assert_close(logits, model(**batch, attention_mask=mask).logits)
 
 
-def test_compiled_positions_separate_documents_or_are_refused():
-    model, batch, expected = packed("qwen3")
+@pytest.mark.parametrize(("family", "use_cache"), [("llama4_text", True), ("mistral", False)])
+def test_compiled_positions_separate_documents_or_are_refused(family, use_cache, problems):
+    model, batch, expected = packed(family)
     model.compile(fullgraph=True, backend="eager")
-    torch.testing.assert_close(model(**batch, use_cache=True).logits, expected)
+    torch.testing.assert_close(model(**batch, use_cache=use_cache).logits, expected)
+    assert {problem.q_format for problem in problems} == {"thd"}
     with pytest.raises(RuntimeError, match="pass no attention_mask"):
         model(**batch, attention_mask=torch.ones(1, 24))
 
@@ -99,3 +101,20 @@ def test_compiled_lengths_separate_documents_beside_a_mask(family):
     model, batch, expected = packed(family, with_lengths=True)
     model.compile(fullgraph=True, backend="eager")
     torch.testing.assert_close(model(**batch, attention_mask=torch.ones(1, 24)).logits, expected)
+
+
+@pytest.mark.parametrize("use_cache", [True, False])
+def test_a_model_that_reads_its_mask_finds_the_documents_apart(use_cache):
+    model, batch, _ = packed("llama4_text")
+    for layer in model.model.layers:
+        layer.register_forward_pre_hook(
+            lambda _, args, kwargs: (
+                args,
+                {**kwargs, "attention_mask": kwargs["attention_mask"] + 0},
+            ),
+            with_kwargs=True,
+        )
+    model.config.layer_types = ["full_attention"] * 2  # 5.17 counts a mask's chunks along the row
+    documents = batch["input_ids"].split([13, 1, 10], 1)
+    expected = torch.cat([model(document).logits for document in documents], 1)
+    torch.testing.assert_close(model(**batch, use_cache=use_cache).logits, expected)
