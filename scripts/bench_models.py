@@ -6,11 +6,12 @@ The weights are random, so nothing is downloaded. The times include the host's.
 from __future__ import annotations
 
 import argparse
+import copy
 import statistics
 import time
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -72,10 +73,84 @@ def flux_block(tiny: bool, train: bool) -> Steps:
     return Steps(step, patched_step)
 
 
+def both_ways(model: Any, step: Callable[[Any], Tensor]) -> Steps:
+    """For a model of transformers."""
+    from te_attn.integrations.transformers import register
+
+    register()
+    model.to(DTYPE).set_attn_implementation("sdpa")
+    ours = copy.deepcopy(model)
+    ours.set_attn_implementation("te_attn")
+    return Steps(partial(step, model), partial(step, ours))
+
+
+def qwen_vision_tower(tiny: bool) -> Steps:
+    """Qwen2.5-VL-7B's, on a 1008 × 1008 image. All but four of its 32 layers attend in windows."""
+    from transformers.models.qwen2_5_vl import modeling_qwen2_5_vl as qwen
+
+    side, depth, width, heads = (12, 2, 32, 2) if tiny else (72, 32, 1280, 16)
+    config = qwen.Qwen2_5_VLVisionConfig(
+        depth=depth, hidden_size=width, num_heads=heads, intermediate_size=64 if tiny else 3420
+    )
+    with DEVICE:
+        tower = qwen.Qwen2_5_VisionTransformerPretrainedModel(config).eval()
+        patches = torch.randn(side * side, 3 * 2 * 14 * 14, dtype=DTYPE)
+        grid = torch.tensor([[1, side, side]])
+    return both_ways(tower, torch.no_grad()(lambda model: model(patches, grid).pooler_output))
+
+
+def llama(layers: int, heads: int, kv_heads: int, head_size: int, mlp: int, vocabulary: int) -> Any:
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    config = LlamaConfig(
+        num_hidden_layers=layers,
+        hidden_size=heads * head_size,
+        num_attention_heads=heads,
+        num_key_value_heads=kv_heads,
+        intermediate_size=mlp,
+        vocab_size=vocabulary,
+        max_position_embeddings=8192,
+        eos_token_id=None,
+    )
+    with DEVICE:
+        return LlamaForCausalLM(config)
+
+
+def packed_llama(tiny: bool) -> Steps:
+    """Forward and backward on 8,192 tokens of nine documents: Llama 3.2 1B, with 32,000 words."""
+    model = llama(2, 4, 2, 16, 64, 96) if tiny else llama(16, 32, 8, 64, 8192, 32000)
+    lengths = [9, 20, 3] if tiny else [1900, 250, 1300, 700, 90, 2048, 420, 1100, 384]
+    with DEVICE:
+        positions = torch.cat([torch.arange(length) for length in lengths])[None]
+        tokens = torch.randint(model.config.vocab_size, positions.shape)
+
+    def step(model: Any) -> Tensor:
+        loss = model(tokens, position_ids=positions, labels=tokens, use_cache=False).loss
+        return torch.autograd.grad(loss, list(model.parameters()))[1]
+
+    return both_ways(model.train(), step)
+
+
+def generate(tiny: bool) -> Steps:
+    """Uncompiled, 16 tokens after a prompt of 128, in a model of the shape of SmolLM2-135M."""
+    model = llama(2, 4, 2, 16, 64, 96) if tiny else llama(30, 9, 3, 64, 1536, 49152)
+    prompt = torch.randint(model.config.vocab_size, (1, 128), device=DEVICE)
+    settings = {"max_new_tokens": 16, "output_logits": True, "return_dict_in_generate": True}
+
+    def step(model: Any) -> Tensor:
+        result = model.generate(prompt, attention_mask=torch.ones_like(prompt), **settings)
+        return result.logits[0]  # after a near tie, later tokens may differ
+
+    return both_ways(model.eval(), step)
+
+
 # Each builder takes whether to be tiny, and imports the libraries that it needs.
 MODELS: dict[str, Callable[[bool], Steps]] = {
     "flux-block": partial(flux_block, train=False),
     "flux-block-train": partial(flux_block, train=True),
+    "qwen-vision-tower": qwen_vision_tower,
+    "packed-llama-train": packed_llama,
+    "generate": generate,
 }
 
 
