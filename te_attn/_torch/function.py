@@ -10,6 +10,7 @@ from torch import Tensor
 from te_attn._torch.arguments.call import check_call
 from te_attn._torch.arguments.scores import PreparedMask
 from te_attn._torch.op.attend import attend
+from te_attn._torch.symbolic import Traced
 
 Mask = Tensor | Sequence[Tensor | None] | PreparedMask | None
 
@@ -94,7 +95,10 @@ def attention(
         "alibi_slopes": alibi_slopes,
         "softmax_offset": softmax_offset,
     }
-    out, lse, max_logit = attend(check_call, scalars, tensors, qkv_format == "bshd", None)
+    try:
+        out, lse, max_logit = attend(check_call, scalars, tensors, qkv_format == "bshd", None)
+    except Traced as traced:
+        return traced.as_call_of(attention, tensors | scalars)
     if not return_lse:
         return (out, max_logit) if return_max_logit else out
     lse = lse.squeeze(0) if out.dim() == 2 else lse  # thd

@@ -55,7 +55,8 @@ def constant_when_compiled(function: T) -> T:
 
 def script_as(function: Callable[..., Any], op: str) -> None:
     """Have TorchScript compile a call of `function` as a call of `op`."""
-    torch.jit._builtins._register_builtin(function, op)
+    if hasattr(torch.jit, "script"):  # torch 2.16 has none
+        torch.jit._builtins._register_builtin(function, op)
 
 
 def is_exporting() -> bool:
@@ -78,6 +79,15 @@ def value_for_backward(variable: ContextVar[T]) -> T | None:
     if not torch._C._is_key_in_tls("context"):
         return None
     return torch._C._get_obj_in_tls("context").get(variable)
+
+
+def ragged_axis(jagged: Any) -> int:
+    return jagged._ragged_idx
+
+
+def known_length_bounds(jagged: Any) -> tuple[int | None, int | None]:
+    """The shortest and the longest sequence, where they can be had without reading the offsets."""
+    return jagged._maybe_min_seqlen, jagged._maybe_max_seqlen
 
 
 def count_changes(tensor: Tensor) -> int:

@@ -29,6 +29,7 @@ from te_attn._torch.policies import (
     refuse_beside_policies,
 )
 from te_attn._torch.selection.record import Record
+from te_attn._torch.symbolic import Traced
 from te_attn._torch.warn import warn
 
 SOFTMAX_TYPES = ("vanilla", "off-by-one", "learnable")
@@ -282,7 +283,12 @@ class DotProductAttention(torch.nn.Module):
         elif inference_params is not None or policies is not None:
             result = self._attend_with_state(scalars, tensors, inference_params, policies)
         else:
-            result = attend(check_layer_call, scalars, tensors, qkv_format == "bshd", self._record)
+            try:
+                result = attend(
+                    check_layer_call, scalars, tensors, qkv_format == "bshd", self._record
+                )
+            except Traced as traced:
+                return traced.as_call_of(self, tensors | scalars)
         out, _, max_logit = result
         return (out, max_logit) if self.return_max_logit else out
 

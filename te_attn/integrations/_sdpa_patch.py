@@ -15,6 +15,7 @@ from torch.nn.attention.bias import CausalBias, CausalVariant
 
 from te_attn import NoBackendError
 from te_attn._torch.internals import constant_when_compiled, script_as, torch_sdpa
+from te_attn._torch.symbolic import find_tracer
 from te_attn._torch.warn import warn
 
 
@@ -66,7 +67,7 @@ def _change_torch(restore: ExitStack) -> None:
     torch.overrides.get_overridable_functions()  # torch lists these once, and must find its own
     script_as(scaled_dot_product_attention, "aten::scaled_dot_product_attention")
     restore.callback(setattr, functional, "scaled_dot_product_attention", torch_sdpa)
-    functional.scaled_dot_product_attention = scaled_dot_product_attention
+    functional.scaled_dot_product_attention = scaled_dot_product_attention  # type: ignore[assignment]
 
     # In eval(), torch.nn's layers would run a fused layer that makes no call to SDPA.
     mha = torch.backends.mha
@@ -91,10 +92,15 @@ def scaled_dot_product_attention(
 ) -> Tensor:
     """te_attn's while a patch is in force, and otherwise torch's: importers may outlast a patch."""
     keywords: dict[str, Any] = {"scale": scale, "enable_gqa": enable_gqa}
+    arguments = query, key, value, attn_mask, dropout_p, is_causal
+    if tracer := find_tracer((query, key, value)):  # so that the graph, too, follows the patch
+        return tracer.create_proxy(
+            "call_function", scaled_dot_product_attention, arguments, keywords
+        )
     reason = None
     if (drop_in := _process.drop_in) is not None:
         try:
-            return drop_in(query, key, value, attn_mask, dropout_p, is_causal, **keywords)
+            return drop_in(*arguments, **keywords)
         except (TypeError, ValueError, NotImplementedError, NoBackendError) as error:
             reason = error.args[0] if error.args else type(error).__name__
         if isinstance(attn_mask, CausalBias):  # it does not know torch's function under a patch

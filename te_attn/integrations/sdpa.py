@@ -8,10 +8,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx import Proxy
 from torch.nn.attention.bias import CausalBias, CausalVariant
 
 from te_attn import attention
+from te_attn._torch.symbolic import find_tracer
 from te_attn.integrations._band import CAUSAL, FULL
+from te_attn.integrations._jagged import attend_jagged
 from te_attn.integrations._scalars import flag, number
 from te_attn.integrations._sdpa_patch import Patch
 
@@ -44,16 +47,24 @@ def scaled_dot_product_attention(
     `is_causal` aligns the first query with the first key. A row that sees no key gives zeros.
     The result is laid out in memory as the query is.
     """
-    _check_tensors(query=query, key=key, value=value)
     dropout_p = number("dropout_p", dropout_p)
     if dropout_p is True:
         raise TypeError("dropout_p must be a number, got True; is_causal is the argument after it")
+    if not _are_dense(query=query, key=key, value=value):
+        arguments = query, key, value, attn_mask, dropout_p, is_causal
+        if tracer := find_tracer(arguments):
+            keywords = {"scale": scale, "enable_gqa": enable_gqa}
+            return tracer.create_proxy(
+                "call_function", scaled_dot_product_attention, arguments, keywords
+            )
+        return _attend_nested(*arguments, scale, enable_gqa)
     leading, kv_heads = _leading_shape(query, key, value, enable_gqa)
     *batch, heads = leading or (1,)
     scores = (*batch, heads, query.size(-2), key.size(-2))
     qkv = [query, key, value]
     has_mask = attn_mask is not None and not isinstance(attn_mask, CausalBias)
-    if not has_mask and all(x.is_contiguous() and x.shape[:-2] == leading for x in qkv):
+    can_merge = not has_mask and not hasattr(query, "device_mesh")  # it may shard either axis
+    if can_merge and all(x.is_contiguous() and x.shape[:-2] == leading for x in qkv):
         # As sequences of one head each, the output is written heads first and needs no copy.
         qkv, batch, heads, kv_heads = [x.unsqueeze(-3) for x in qkv], list(leading), 1, 1
     out = attention(
@@ -71,6 +82,30 @@ def scaled_dot_product_attention(
     return out * 0 if dropout_p == 1 else out
 
 
+def _attend_nested(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    dropout_p: float,
+    is_causal: bool,
+    scale: float | None,
+    enable_gqa: bool,
+) -> Tensor:
+    if mask is not None:
+        raise ValueError("attn_mask is given with nested tensors; expected None, as torch does")
+    out = attend_jagged(
+        query,
+        key,
+        value,
+        enable_gqa,
+        attention_dropout=0.0 if dropout_p == 1 else dropout_p,
+        softmax_scale=number("scale", scale),
+        **(CAUSAL if flag("is_causal", is_causal) else FULL).keywords("padding"),
+    )
+    return out * 0 if dropout_p == 1 else out
+
+
 def _laid_out_like(query: Tensor, out: Tensor) -> Tensor:
     """Dense, with its leading axes in memory in the order of the query's, as torch gives it."""
     if query.dim() != 4 or query.shape[:-1] != out.shape[:-1] or query.is_contiguous():
@@ -85,17 +120,19 @@ def _laid_out_like(query: Tensor, out: Tensor) -> Tensor:
     return out.permute(*order, 3).contiguous().permute(*map(order.index, range(3)), 3)
 
 
-def _check_tensors(**tensors: Tensor) -> None:
+def _are_dense(**tensors: Any) -> bool:
+    """False if one is nested or is a proxy of torch.fx's. Raises for anything else."""
+    are_dense = True
     for name, tensor in tensors.items():
         if not isinstance(tensor, Tensor):
+            if isinstance(tensor, Proxy):
+                return False
             raise TypeError(f"{name} must be a tensor, got {type(tensor).__name__}")
         if tensor.is_nested:
-            raise TypeError(
-                f"{name} is a nested tensor; give its values and offsets to te_attn.attention "
-                'with qkv_format="thd"'
-            )
+            are_dense = False
         if tensor.dim() < 2:
             raise ValueError(f"{name} must have at least 2 axes, got shape {tuple(tensor.shape)}")
+    return are_dense
 
 
 def _heads(tensor: Tensor) -> int:

@@ -23,6 +23,7 @@ from te_attn._torch.op.cache import NO_KEY, entries, modes, read_key
 from te_attn._torch.op.plan import Plan
 from te_attn._torch.op.planning import Needs, plan_forward
 from te_attn._torch.selection.record import Record, warn_once
+from te_attn._torch.symbolic import Traced, find_tracer
 
 # The output, with its heads merged; its log-sum-exp, [batch, heads, seq] or [1, heads, tokens],
 # which is differentiable under `return_lse`; and the max logit, [heads], if it is asked for.
@@ -40,6 +41,8 @@ def attend(
         return _attend_anew(check(scalars, tensors), NO_KEY, None, key_axis, record)
     key, found = read_key(modes(check), scalars, tensors, key_axis)
     if (entry := entries.get(key) or entries.get(key[0])) is None:
+        if isinstance(tensors, dict) and (tracer := find_tracer(tensors.values())):
+            raise Traced(tracer)
         return _attend_anew(check(scalars, tensors), key, found, key_axis, record)
     pick, needed, warnings, plan = entry
     if warnings:
@@ -59,6 +62,11 @@ def check_only(
         operands = Operands._make(steps.take(needed, pick(found)))
     else:
         checked = check(scalars, tensors)
+        if _has_dtensor(checked.operands):
+            raise TypeError(
+                "DTensors cannot be used with inference_params, policies, a cp_group or an RNG "
+                "tracker; expected their local tensors"
+            )
         operands, needed = steps.convert(checked)
         warnings, options = checked.warnings, checked.options
         if found and (pick := _picker(checked.operands, found)):
@@ -79,6 +87,10 @@ def _as_checked(options: Options, operands: Operands) -> Checked:
 def _attend_anew(checked: Checked, key: Any, found: Any, key_axis: int, record: Any) -> Result:
     warn_once(checked.warnings, record)
     (operands, conversions), options = steps.convert(checked), checked.options
+    if _has_dtensor(operands):
+        from te_attn._torch.op.distributed import attend_distributed  # slow to import
+
+        return attend_distributed(attend_checked, operands, options, record)
     needs = gradient_needs(operands)
     is_transformed = higher_order.is_transformed(operands)
     is_eager = not is_transformed and not _needs_dispatcher(operands)
@@ -122,6 +134,10 @@ def gradient_needs(operands: Operands) -> Needs:
     tensors = {name: getattr(operands, name) for name in DIFFERENTIABLE}
     needs = {name: x is not None and x.requires_grad for name, x in tensors.items()}
     return any(needs.values()), needs["bias"]
+
+
+def _has_dtensor(tensors: Sequence[Any]) -> bool:
+    return any(hasattr(tensor, "device_mesh") for tensor in tensors)
 
 
 def _needs_dispatcher(operands: Operands) -> bool:

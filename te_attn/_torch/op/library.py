@@ -19,7 +19,7 @@ from te_attn._core.operands import DIFFERENTIABLE, Operands, Outputs
 from te_attn._core.options import Options
 from te_attn._core.rules import BACKENDS
 from te_attn._torch.internals import is_exporting
-from te_attn._torch.op import layout, saved
+from te_attn._torch.op import flops, layout, saved
 from te_attn._torch.op.cache import ORDINARY
 from te_attn._torch.op.higher_order import differentiate_backward
 from te_attn._torch.op.planning import Needs, plan_backward, plan_forward
@@ -175,3 +175,4 @@ for _name, _names_choice in (("attention", True), ("inference", False)):
     _kernels = partial(_forward, _names_choice), partial(_fake_forward, _names_choice)
     _register(_name, _FORWARD, *_kernels, _save, _differentiate)
 _register("attention_backward", _BACKWARD, _backward, _fake_backward, _save_again, _derive_again)
+flops.register(_FORWARD, _BACKWARD)
