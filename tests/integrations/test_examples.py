@@ -31,6 +31,10 @@ def test_vision_tower(printed_by):
     assert "matches sdpa" in printed_by("vision_tower.py")
 
 
+def test_patch_sdpa(printed_by, problems):
+    assert "matches torch" in printed_by("patch_sdpa.py") and len(problems) == 2
+
+
 @pytest.mark.hub
 def test_transformers(printed_by):
     pytest.importorskip("transformers")
