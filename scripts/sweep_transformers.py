@@ -25,7 +25,7 @@ from transformers.models.auto import modeling_auto
 
 from te_attn.integrations.transformers import register
 
-MOST_PARAMETERS = 8_000_000
+MOST_PARAMETERS = 16_000_000
 ROUNDING = 1e-4  # of float32, relative to the output's norm
 TOKENS, PADDING = 12, 4
 
@@ -34,8 +34,9 @@ _CEILINGS = {
     2: "num_hidden_layers num_layers n_layer n_layers encoder_layers decoder_layers depth "
     "num_decoder_layers num_encoder_layers num_attention_heads num_key_value_heads num_heads "
     "n_head n_heads encoder_attention_heads decoder_attention_heads attention_heads num_kv_heads "
-    "num_experts_per_tok moe_topk moe_k linear_num_key_heads linear_num_value_heads",
-    1: "n_group topk_group first_k_dense_replace",
+    "num_experts_per_tok moe_topk moe_k linear_num_key_heads linear_num_value_heads "
+    "num_experts_per_token attn_layer_period",
+    1: "n_group topk_group first_k_dense_replace attn_layer_offset",
     4: "num_experts num_local_experts n_routed_experts moe_num_experts",
     5: "sliding_window attention_chunk_size",
     8: "index_topk",
@@ -43,13 +44,19 @@ _CEILINGS = {
     16: "qk_rope_head_dim qk_nope_head_dim rotary_dim",
     64: "hidden_size d_model n_embd dim embed_dim embedding_size out_hidden_size intermediate_size "
     "d_ff ffn_dim encoder_ffn_dim decoder_ffn_dim n_inner ffn_hidden_size moe_intermediate_size "
-    "shared_expert_intermediate_size shared_intermediate_size intermediate_size_mlp image_size",
-    128: "vocab_size vocab_size_per_layer_input",
+    "shared_expert_intermediate_size shared_intermediate_size intermediate_size_mlp image_size "
+    "emb_dim lru_width projector_hidden_size projection_size cross_attention_hidden_size",
+    128: "vocab_size vocab_size_per_layer_input src_vocab_size tgt_vocab_size entity_vocab_size",
     4096: "max_position_embeddings",
 }
 CEILINGS = {name: most for most, names in _CEILINGS.items() for name in names.split()}
+UNSET = {"head_dim", "num_key_value_heads", "vocab_size", "n_routed_experts", "num_experts_per_tok"}
 
 Call = Callable[[Any], list[Tensor]]
+
+
+def has_three_positions(config: Any, rope: dict[str, Any]) -> bool:
+    return "mrope_section" in {*rope, *getattr(config, "ignore_keys_at_rope_validation", ())}
 
 
 def shrink(config: Any) -> None:
@@ -59,17 +66,24 @@ def shrink(config: Any) -> None:
             shrink(value)
         elif type(value) is int and name in CEILINGS:
             setattr(config, name, min(value, CEILINGS[name]))
-        elif type(value) is int and name in ("pad_token_id", "padding_idx") and value > 1:
+        elif (
+            type(value) is int
+            and name in ("pad_token_id", "padding_idx", "pad_index")
+            and value > 1
+        ):
             setattr(config, name, 0)
         elif isinstance(value, list) and len(value) == layers:  # keep two kinds of layer
             setattr(config, name, [value[0], next((x for x in value if x != value[0]), value[-1])])
-        elif name == "rope_parameters" and isinstance(value, dict) and "mrope_section" in value:
+        elif value is None and name in UNSET:
+            setattr(config, name, CEILINGS[name])
+        elif name == "rope_parameters" and value and has_three_positions(config, value):
             pairs = int(16 * value.get("partial_rotary_factor", 1))
             value["mrope_section"] = [pairs - pairs // 4 * 2, pairs // 4, pairs // 4]
-    if "qk_nope_head_dim" in vars(config):
-        vars(config).update(qk_head_dim=config.qk_nope_head_dim + config.qk_rope_head_dim)
-        if "head_dim" in vars(config):
-            config.head_dim = config.qk_rope_head_dim
+    settings = vars(config)
+    if "qk_nope_head_dim" in settings:
+        settings["qk_head_dim"] = settings["qk_nope_head_dim"] + settings["qk_rope_head_dim"]
+        if "head_dim" in settings:
+            settings["head_dim"] = settings["qk_rope_head_dim"]
 
 
 def build(config: Any, implementation: str) -> Any:
@@ -92,10 +106,12 @@ def calls(model: Any) -> Iterator[Call]:
         others["decoder_input_ids"] = torch.randint(3, 60, (2, 7))
     if "input_values" in names:
         others["input_values"] = torch.randn(2, 3200)
-    if "input_features" in names and not text:
-        frames = 2 * getattr(config, "max_source_positions", 32)
-        others["input_features"] = torch.randn(2, getattr(config, "num_mel_bins", 80), frames)
     choices = [others]
+    if "input_features" in names:
+        audio = getattr(config, "encoder_config", None) or config
+        frames = 2 * getattr(audio, "max_source_positions", 32)
+        features = torch.randn(2, getattr(audio, "num_mel_bins", 80), frames)
+        choices += [{**others, "input_features": each} for each in (features, features.mT)]
     if "pixel_values" in names:
         side = getattr(vision, "image_size", 64)
         side = side if isinstance(side, int) else 64
@@ -108,15 +124,26 @@ def calls(model: Any) -> Iterator[Call]:
         yield call_of("", {**text, **extra})
         if text:
             yield call_of("", {**text, **extra, "attention_mask": real.long()}, real)
-    for path, tower in model.named_modules():
-        is_model = isinstance(tower, transformers.PreTrainedModel)
-        if is_model and "grid_thw" in (arguments := inspect.signature(tower.forward).parameters):
-            patch = getattr(tower.config, "patch_size", 14)
-            patch = patch if isinstance(patch, int) else 14
-            frames = getattr(tower.config, "temporal_patch_size", 1)
-            for shape in ((3 * frames * patch * patch,), (3, patch, patch)):
-                images = {next(iter(arguments)): torch.randn(160, *shape)}
-                yield call_of(path, {**images, "grid_thw": torch.tensor([[1, 12, 12], [1, 4, 4]])})
+    for path, module in model.named_modules():
+        if isinstance(module, transformers.PreTrainedModel):
+            yield from (call_of(path, inputs) for inputs in packed_images(module))
+
+
+def packed_images(tower: Any) -> Iterator[dict[str, Tensor]]:
+    """Two images of unequal sizes, in each of the layouts that towers take."""
+    names = list(inspect.signature(tower.forward).parameters)
+    patch = getattr(tower.config, "patch_size", 14)
+    patch = patch if isinstance(patch, int) else 14
+    if "grid_thw" in names:
+        sizes = {"grid_thw": torch.tensor([[1, 12, 12], [1, 4, 4]])}
+        if "merge_sizes" in names:
+            sizes["merge_sizes"] = torch.tensor([2, 2])
+        flat = [(160, 3 * frames * patch * patch) for frames in (1, 2)]
+        for shape in (*flat, (160, 3, patch, patch), (1, 160, 3, patch, patch)):
+            yield {names[0]: torch.randn(shape), **sizes}
+    elif "target_sizes" in names:
+        row = torch.randn(1, 3, patch, 160 * patch)
+        yield {names[0]: row, "target_sizes": torch.tensor([[12, 12], [4, 4]])}
 
 
 def call_of(path: str, inputs: dict[str, Tensor], real: Tensor | None = None) -> Call:
@@ -146,14 +173,17 @@ def eager_results(model_type: str) -> tuple[Any, list[tuple[Call, list[Tensor]]]
         model = transformers.AutoModel.from_config(copy.deepcopy(config))
     if sum(parameter.numel() for parameter in model.parameters()) > MOST_PARAMETERS:
         raise ValueError("it stays large")
-    model, results = build(config, "eager"), []
+    model, results, rejection = build(config, "eager"), [], None
     for call in calls(model):
-        with contextlib.suppress(Exception):
+        try:
             expected = call(model)
-            if expected and all(tensor.isfinite().all() for tensor in expected):
-                results.append((call, expected))
+        except Exception as error:
+            rejection = error
+            continue
+        if expected and all(tensor.isfinite().all() for tensor in expected):
+            results.append((call, expected))
     if not results:
-        raise ValueError("it takes none of the inputs")
+        raise rejection or ValueError("it gives no finite tensor")
     return config, results
 
 

@@ -22,7 +22,7 @@ NAME = "te_attn"
 # cannot have such a name, under which transformers refuses or drops their masks.
 TOWER_NAME = "te_attn_flash"
 
-_logger = logging.get_logger(__name__)
+_logger = logging.get_logger("transformers.te_attn")  # so that transformers' verbosity applies
 
 
 @cache
