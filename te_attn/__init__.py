@@ -17,7 +17,7 @@ else:
     from te_attn import _released_names, backends, context_parallel  # noqa: F401
     from te_attn._torch.arguments.scores import prepare_mask
     from te_attn._torch.function import attention
-    from te_attn._torch.inference import InferenceParams
+    from te_attn._torch.inference.params import InferenceParams
     from te_attn._torch.module import DotProductAttention
 
 __all__ = [

@@ -32,11 +32,10 @@ def built_parts(arch: int) -> frozenset[str]:
     """The parts of this build that have code for a GPU, or for the CPU if `arch` is 0."""
     if _C is None:
         return frozenset()
-    return frozenset(_C.build.parts) & (_parts_with_code_for(arch) if arch else parts_for(0))
-
-
-def _parts_with_code_for(arch: int) -> frozenset[str]:
+    if arch == 0:
+        return parts_for(0).intersection(_C.build.parts)
     cuda = _C.build.cuda_version
     binary = [target for target in _C.build.binary if runs_binary(arch, target, cuda)]
     targets = [target for target in binary + _C.build.ptx if target <= arch]
-    return parts_for(arch) & frozenset().union(*map(parts_for, targets))
+    compiled = frozenset().union(*map(parts_for, targets))
+    return parts_for(arch).intersection(_C.build.parts, compiled)

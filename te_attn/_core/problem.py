@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, fields
 from functools import cached_property
 
-_MOST_DECODED_ROWS = 16
+MOST_DECODED_ROWS = 16  # a call with more queries is no step of decoding
 
 _FIRST_FEATURES: dict[str, Callable[[Problem], object]] = {
     "grouped_heads": lambda p: p.kv_heads != p.heads,
@@ -92,7 +92,7 @@ class Problem:
 
     @cached_property
     def _hash(self) -> int:
-        # Every call looks its problem up in several caches.
+        # Worked out once, as the problem is the key of several caches.
         return hash(tuple(getattr(self, field.name) for field in fields(self)))
 
     @cached_property
@@ -105,7 +105,7 @@ class Problem:
     def like_key_lengths(self) -> range | None:
         """For a step of decoding: the key lengths with the same highest bit, which share a plan."""
         shortest = 1 << self.seq_kv.bit_length() >> 1
-        is_step = 0 < self.seq_q <= min(_MOST_DECODED_ROWS, shortest // 2) and not self.needs_grad
+        is_step = 0 < self.seq_q <= min(MOST_DECODED_ROWS, shortest // 2) and not self.needs_grad
         is_dense = self.kv_format in ("bshd", "sbhd")
         return range(shortest, 2 * shortest) if is_step and is_dense else None
 

@@ -12,9 +12,9 @@ from te_attn._core.extension import built_parts
 from te_attn._torch.internals import raw_stream
 
 
-def current_stream(tensor: torch.Tensor) -> int:
-    """The handle of the current stream on a CUDA tensor's device."""
-    return raw_stream(tensor.get_device())
+def current_stream(tensor: torch.Tensor) -> int | None:
+    """The handle of the current stream on a tensor's GPU; None on the CPU."""
+    return raw_stream(tensor.get_device()) if tensor.is_cuda else None
 
 
 @cache

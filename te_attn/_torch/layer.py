@@ -1,4 +1,4 @@
-"""Reads the tensors of a module's call, and holds them to what the module was built for."""
+"""Reads the tensors of a module's call, and checks them against what the module was built for."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from te_attn._torch.arguments.scores import read_sink
 
 
 class Layer(NamedTuple):
-    """What a module's attributes say of its tensors. It passes a bare tuple, which is quicker."""
+    """What a module was built for. `forward` gives a bare tuple of these, which is quicker."""
 
     head_qk: int
     head_v: int

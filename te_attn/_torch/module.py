@@ -16,12 +16,13 @@ from te_attn._torch.arguments import options as check
 from te_attn._torch.arguments.order import softcap_may_be_left_out
 from te_attn._torch.arguments.scalars import choice, integer
 from te_attn._torch.function import Mask
-from te_attn._torch.inference import InferenceParams, attend_cached
+from te_attn._torch.inference.attend import attend_cached
+from te_attn._torch.inference.params import InferenceParams
 from te_attn._torch.internals import never_compiled
 from te_attn._torch.layer import check_layer_call
 from te_attn._torch.op.attend import attend, attend_checked, check_only
 from te_attn._torch.op.steps import draw_seed
-from te_attn._torch.parallel import attend_sharded, shard_count
+from te_attn._torch.parallel.attend import attend_sharded, shard_count
 from te_attn._torch.policies import (
     DISPATCHES,
     attend_by_policy,

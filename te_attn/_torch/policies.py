@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -28,13 +28,7 @@ _NAME = "thd_attention_policies"
 _REQUIRED_KEYS = {"sequence_ids", "mask_type", "window_size"}
 _OPTIONAL_KEYS = {"bottom_right_diagonal"}
 
-
-class _Mask(NamedTuple):
-    """The fields of `Options` that a policy sets."""
-
-    mask_type: str
-    window: tuple[int, int]
-    bottom_right: bool
+_Mask = tuple[str, tuple[int, int], bool]  # the `mask_type`, `window` and `bottom_right` of Options
 
 
 def refuse_beside_policies(**arguments: object) -> None:
@@ -64,13 +58,11 @@ def attend_by_policy(
     is_complete = torch.stack(selections).any(0).all()
     out = torch.where(is_complete, 0.0, torch.nan).to(whole.q.dtype)
     max_logit = None
-    for mask, selected in zip(ids_by_mask, selections, strict=True):
+    for (mask_type, window, bottom_right), selected in zip(ids_by_mask, selections, strict=True):
         q_rows = _only(whole.q_cu_seqlens, whole.q_starts, selected)
         kv_rows = _only(whole.kv_cu_seqlens, whole.kv_starts, selected)
         operands = whole._replace(**row_operands(q_rows, kv_rows))
-        own = options._replace(
-            mask_type=mask.mask_type, window=mask.window, bottom_right=mask.bottom_right
-        )
+        own = options._replace(mask_type=mask_type, window=window, bottom_right=bottom_right)
         part, _, largest = attend_checked(operands, own, record)
         out = out + part
         if largest is not None:
@@ -110,7 +102,7 @@ def _read_mask(name: str, policy: Mapping[str, Any], bottom_right: bool) -> _Mas
     window, diagonal, warning = check.band(mask_type, policy["window_size"], diagonal)
     if warning:
         warn(warning)
-    return _Mask(mask_type, window, diagonal)
+    return mask_type, window, diagonal
 
 
 def _read_ids(name: str, value: object) -> Tensor:

@@ -19,7 +19,8 @@ from te_attn._core.device import made_up_device
 from te_attn._core.problem import Problem
 from te_attn._core.rules.fused_geometry import geometry_of
 from te_attn._core.selection import ranking
-from te_attn._torch.backends.fused import FusedBackend, backend, plans
+from te_attn._torch.backends.fused import backend, plans
+from te_attn._torch.backends.fused.backend import FusedBackend
 
 SIZES = {"batch": 2, "heads": 8, "kv_heads": 8, "head_qk": 64, "head_v": 64}
 TRAINING = Problem(dtype="bfloat16", seq_q=256, seq_kv=256, needs_grad=True, **SIZES)

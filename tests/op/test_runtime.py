@@ -19,7 +19,6 @@ from torch.utils.checkpoint import checkpoint
 import te_attn
 from harness import targets
 from te_attn._core import extension
-from te_attn._torch import requirements
 from te_attn._torch.backends.fused.plans import build_plan
 from te_attn._torch.op import cache, replay
 from te_attn._torch.selection import choices
@@ -279,4 +278,4 @@ def test_package_with_a_broken_extension_imports_and_says_so(tmp_path):
 def test_old_torch_is_named(monkeypatch):
     monkeypatch.setattr(torch, "__version__", "2.8.1+cu128")
     with pytest.raises(ImportError, match=r"needs torch 2\.9 or later, and this is 2\.8\.1"):
-        runpy.run_path(requirements.__file__)
+        runpy.run_path(te_attn._torch.__file__)

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from te_attn._core.capabilities import Capabilities
+from te_attn._core.capabilities import Capabilities, not_built
 from te_attn._core.device import Device
 from te_attn._core.problem import Problem
-from te_attn._core.rules.common import is_built, not_built, pages_need_no_gradient
 
 _MAX_HEAD_QK, _MAX_HEAD_V = 576, 512
 _MAX_TRAINED_HEAD_SIZE = 256
@@ -19,7 +18,7 @@ def _has_tensor_cores(problem: Problem, device: Device) -> str | None:
     if device.shared_memory < _MIN_SHARED_KB * 1024:
         has = device.shared_memory // 1024
         return f"it needs {_MIN_SHARED_KB} KB of shared memory per block, and {device} has {has}"
-    return None if "flash_sm80" in device.built else not_built(device)
+    return not_built("flash_sm80", device)
 
 
 def _is_half_precision(problem: Problem, device: Device) -> str | None:
@@ -48,8 +47,14 @@ def _is_not_float64(problem: Problem, device: Device) -> str | None:
     return None
 
 
-_GPU_RULES = (_has_tensor_cores, _is_half_precision, _heads_fit, _rows_fit, pages_need_no_gradient)
-_CPU_RULES = (is_built("flash_cpu"), _is_not_float64, pages_need_no_gradient)
+def _paged_is_inference(problem: Problem, device: Device) -> str | None:
+    if problem.kv_format == "paged" and problem.needs_grad:
+        return "it has no backward for a paged cache"
+    return None
+
+
+_GPU_RULES = (_has_tensor_cores, _is_half_precision, _heads_fit, _rows_fit, _paged_is_inference)
+_CPU_RULES = (lambda _, cpu: not_built("flash_cpu", cpu), _is_not_float64, _paged_is_inference)
 
 
 class FlashCapabilities(Capabilities):

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from te_attn._core.capabilities import Capabilities, Rule
+from te_attn._core.capabilities import Capabilities, not_built
 from te_attn._core.device import Device
 from te_attn._core.problem import Problem
 from te_attn._core.rules import fused_geometry as geometry
-from te_attn._core.rules.common import not_built
 from te_attn._core.rules.fused_errata import ERRATA
 
 OLDEST_CUDNN = 91002
@@ -30,8 +29,8 @@ def usable_device(problem: Problem, device: Device) -> str | None:
         return "cuDNN needs a CUDA device, and the tensors are on the CPU"
     if device.arch < 80:
         return f"cuDNN attention needs sm80 or later, and this GPU is sm{device.arch}"
-    if "fused" not in device.built:
-        return not_built(device)
+    if reason := not_built("fused", device):
+        return reason
     if not device.cudnn_version:
         return "torch has no cuDNN; install a CUDA build of torch"
     oldest = 91801 if device.arch >= 120 else OLDEST_CUDNN
@@ -184,30 +183,27 @@ def custom_scores(problem: Problem, device: Device) -> str | None:
     return _needs_cudnn(device, 91600, feature)
 
 
-RULES: tuple[Rule, ...] = (
-    usable_device,
-    half_precision,
-    head_size,
-    backward_head_size,
-    positive_scale,
-    float32_scalars,
-    launch_grid,
-    packed_sequences,
-    unpaged_keys,
-    whole_sequences,
-    no_lse_gradient,
-    more_than_one_score,
-    sink,
-    alibi,
-    softcap_with_bias_gradient,
-    bounded_memory,
-    determinism,
-    dropout_with_bias,
-    custom_scores,
-    *ERRATA,
-)
-
-
 class FusedCapabilities(Capabilities):
     name = "fused"
-    rules = RULES
+    rules = (
+        usable_device,
+        half_precision,
+        head_size,
+        backward_head_size,
+        positive_scale,
+        float32_scalars,
+        launch_grid,
+        packed_sequences,
+        unpaged_keys,
+        whole_sequences,
+        no_lse_gradient,
+        more_than_one_score,
+        sink,
+        alibi,
+        softcap_with_bias_gradient,
+        bounded_memory,
+        determinism,
+        dropout_with_bias,
+        custom_scores,
+        *ERRATA,
+    )

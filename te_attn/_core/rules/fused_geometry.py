@@ -5,11 +5,10 @@ from __future__ import annotations
 from functools import lru_cache
 from typing import NamedTuple
 
-from te_attn._core.problem import Problem
+from te_attn._core.problem import MOST_DECODED_ROWS, Problem
 
 TILE = 128  # cuDNN's backward mishandles a partial tile unless it is given the lengths
 LONGEST_GRID_AXIS = 65535  # the batch and the heads are axes of cuDNN's launch grid
-MOST_DECODED_ROWS = 16
 
 
 class GraphOptions(NamedTuple):

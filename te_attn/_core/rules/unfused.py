@@ -1,9 +1,8 @@
 """The unfused backend takes every problem, empty ones included."""
 
-from te_attn._core.capabilities import Capabilities
-from te_attn._core.rules.common import is_built
+from te_attn._core.capabilities import Capabilities, not_built
 
 
 class UnfusedCapabilities(Capabilities):
     name = "unfused"
-    rules = (is_built("unfused"),)
+    rules = (lambda _, device: not_built("unfused", device),)

@@ -4,15 +4,13 @@ from __future__ import annotations
 
 import logging
 import sys
-from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 
 from te_attn._core.device import Device
 from te_attn._core.problem import Problem
-from te_attn._core.selection.selector import Selection
+from te_attn._core.selection.selector import NoBackendError, Selection
 from te_attn._version import __version__
 
-Refusals = Mapping[str, Sequence[str]]
 logger = logging.getLogger("DotProductAttention")
 
 # Each backend's name in the log, and what follows it.
@@ -35,7 +33,7 @@ class _StandardError(logging.Handler):
 _handler = _StandardError()
 
 
-def _set_verbosity(verbosity: int) -> None:
+def set_verbosity(verbosity: int) -> None:
     """With the variables off, the logger's level is the application's to set."""
     if verbosity:
         logger.setLevel(logging.INFO if verbosity == 1 else logging.DEBUG)
@@ -45,12 +43,11 @@ def _set_verbosity(verbosity: int) -> None:
         logger.removeHandler(_handler)
 
 
-def log_refusals(
-    problem: Problem, device: Device, refusals: Refusals, verbosity: int, **versions: str
+def log_selection(
+    problem: Problem, device: Device, outcome: Selection | NoBackendError, **versions: str
 ) -> None:
-    """The call, and what each backend says of it. `versions` names the framework."""
-    _set_verbosity(verbosity)
-    if not logger.isEnabledFor(logging.DEBUG):
+    """The call, what each backend says of it, and the choice. `versions` names the framework."""
+    if not logger.isEnabledFor(logging.INFO):
         return
     config = {
         "te_attn_version": __version__,
@@ -60,7 +57,7 @@ def log_refusals(
     }
     logger.debug("Running with config=%s", str(config | asdict(problem)))
     available = []
-    for name, reasons in refusals.items():
+    for name, reasons in outcome.refusals.items():
         title, detail = _TITLES.get(name, (name, ""))
         for reason in reasons:
             logger.debug(
@@ -68,15 +65,12 @@ def log_refusals(
             )
         available.append(f"{title}=False" if reasons else f"{title}=True{detail}")
     logger.debug("Available backends = {%s}", ", ".join(available))
-
-
-def log_choice(selection: Selection | None) -> None:
-    if selection is None:
+    if isinstance(outcome, NoBackendError):
         logger.debug("Selected backend = NoBackend.")
         return
-    title, detail = _TITLES.get(selection.backend, (selection.backend, ""))
+    title, detail = _TITLES.get(outcome.backend, (outcome.backend, ""))
     logger.debug("Selected backend = %s%s.", title, detail)
-    logger.debug("Reason: %s.", selection.reason)
-    if selection.backend == "flash":
+    logger.debug("Reason: %s.", outcome.reason)
+    if outcome.backend == "flash":
         detail = f" (version {__version__})"
     logger.info("Running with %s backend%s", title, detail)

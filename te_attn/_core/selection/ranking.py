@@ -17,11 +17,11 @@ FUSED_LAST = ("flash", "unfused", "fused")
 TUNED = "fastest when tuned on this"
 
 _MOST_HOST_BOUND_SCORES = 1 << 20
-# Of the scores of inputs with variance 1. The default scale gives 1, and a scale of 1 at most 16.
+# The scores' standard deviation if the inputs' is 1: 1 by default, and up to 16 at a scale of 1.
 _LARGEST_USUAL_DEVIATION = 64
 # Flash takes a near tie, as it has no plan to build. Odd lengths seldom come twice.
 _TIE, _TIE_AT_ODD_LENGTHS = 0.98, 0.95
-_DOUBT = 0.95  # for each feature after the first, since they were timed only alone
+_DOUBT = 0.95  # widens the tie for each feature after the first, as they were timed only alone
 
 Timings = Mapping[str, float | None]  # microseconds; None for a backend that could not be timed
 
@@ -55,21 +55,17 @@ def default_order(device: Device) -> tuple[str, ...]:
 
 def fixed_order(problem: Problem, eligible: Sequence[str]) -> tuple[Sequence[str], str] | None:
     """An order that no timing may change, and its reason."""
-    if "fused" in eligible and _expects_huge_scores(problem):
+    if "fused" not in eligible:
+        return None
+    deviation = problem.scale * math.sqrt(problem.head_qk)
+    if min(deviation, problem.softcap or math.inf) > _LARGEST_USUAL_DEVIATION:
         return FUSED_LAST, "this softmax_scale makes huge scores, at which cuDNN loses precision"
-    reason = _rule_for_flash(problem, eligible)
+    reason = "flash" in eligible and _why_flash_wins(problem)
     return (FLASH_FIRST, reason) if reason else None
 
 
-def _expects_huge_scores(problem: Problem) -> bool:
-    deviation = problem.scale * math.sqrt(problem.head_qk)
-    return min(deviation, problem.softcap or math.inf) > _LARGEST_USUAL_DEVIATION
-
-
-def _rule_for_flash(problem: Problem, eligible: Sequence[str]) -> str:
+def _why_flash_wins(problem: Problem) -> str:
     """Why flash beats fused here whatever their kernels' times; empty if it need not."""
-    if "flash" not in eligible or "fused" not in eligible:
-        return ""
     if problem.dropout:
         return "cuDNN's dropout has been seen to give four query rows one pattern"
     if pads_packed_gradients(problem):
@@ -82,7 +78,7 @@ def _rule_for_flash(problem: Problem, eligible: Sequence[str]) -> str:
 
 
 def covers(timings: Timings, eligible: Sequence[str]) -> bool:
-    """Unfused is timed only on small problems; elsewhere it comes last."""
+    """Whether each has been timed. Unfused need not be: untimed, it comes last."""
     return all(name in timings or name == "unfused" for name in eligible)
 
 

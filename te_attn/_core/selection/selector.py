@@ -44,7 +44,11 @@ def select(problem: Problem, device: Device, settings: Settings) -> Selection:
     refusals = {name: _refusals(name, problem, device, settings) for name in sorted(BACKENDS)}
     eligible = [name for name, reasons in refusals.items() if not reasons]
     if not eligible or (settings.forced and settings.forced not in eligible):
-        raise NoBackendError(_no_backend_message(refusals, eligible, settings), refusals)
+        heading = "No dot product attention backend is available for this call"
+        if settings.forced:
+            heading += f": {settings.forced} is forced, and refuses"
+        rows = _refusal_rows(refusals) + [(name, "can run", "") for name in eligible]
+        raise NoBackendError(f"{heading}.\n{_table(rows)}", refusals)
     order, reason = _rank(problem, device, eligible, dict(settings.tuned))
     if settings.forced:
         order.sort(key=lambda name: name != settings.forced)
@@ -66,24 +70,13 @@ def _rank(
 ) -> tuple[list[str], str]:
     if len(eligible) == 1:
         return eligible, "the only backend that can run this call"
-    built_in = [name for name in eligible if name in SWITCHES]
-    order, reason = (
-        ranking.rank(problem, device, built_in, tuned) if built_in[1:] else (built_in, "")
-    )
+    order, reason = [name for name in eligible if name in SWITCHES], ""
+    if len(order) > 1:
+        order, reason = ranking.rank(problem, device, order, tuned)
     registered = [name for name in reversed(BACKENDS) if name in eligible and name not in SWITCHES]
     if registered:
         reason = "a registered backend comes before the built-in ones"
     return [*registered, *order], reason
-
-
-def _no_backend_message(
-    refusals: Mapping[str, Sequence[str]], eligible: Sequence[str], settings: Settings
-) -> str:
-    heading = "No dot product attention backend is available for this call"
-    if settings.forced:
-        heading += f": {settings.forced} is forced, and refuses"
-    rows = _refusal_rows(refusals) + [(name, "can run", "") for name in eligible]
-    return f"{heading}.\n{_table(rows)}"
 
 
 def _refusal_rows(refusals: Mapping[str, Sequence[str]]) -> list[tuple[str, str, str]]:

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from te_attn._core.problem import Problem
+from te_attn._core.problem import MOST_DECODED_ROWS, Problem
 
-_MOST_DECODED_ROWS = 16
 _TILE = 128
 
 
@@ -67,6 +66,6 @@ def has_changing_lengths(problem: Problem) -> bool:
 
     Packed batches change too, but the fused backend rounds their sizes up to share plans.
     """
-    few_queries = problem.seq_q <= _MOST_DECODED_ROWS and problem.seq_q < problem.seq_kv
+    few_queries = problem.seq_q <= MOST_DECODED_ROWS and problem.seq_q < problem.seq_kv
     is_decoding = problem.kv_format == "paged" or (few_queries and not problem.needs_grad)
     return is_decoding or problem.padding == "mask"

@@ -12,7 +12,7 @@ from torch import Tensor
 from te_attn._core.operands import Operands, Rows, row_operands
 from te_attn._core.options import Options
 from te_attn._torch.arguments import rows, scores
-from te_attn._torch.arguments.options import read_options
+from te_attn._torch.arguments.options import read_options, reads_mask, with_padding
 from te_attn._torch.arguments.qkv import Sizes, autocast_changes, read_qkv
 from te_attn._torch.arguments.scalars import choice, integer, is_known
 
@@ -22,7 +22,7 @@ class Checked(NamedTuple):
 
     operands: Operands
     options: Options
-    changes: dict[str, Callable[[Any], Tensor]]  # to make, at each call, to the operands named
+    changes: dict[str, Callable[[Any], Tensor]]  # by operand: a function to apply at every call
     warnings: list[str]
     sizes: Any = None
 
@@ -55,14 +55,14 @@ def check_arguments(
     cached_sequences: int = 0,
     **settings: Any,
 ) -> Checked:
-    """Takes the keywords of `te_attn.attention`, and three that are ours.
+    """Takes the keywords of `te_attn.attention`, and three private ones.
 
     With a `page_table`, which must be valid, keys and values are [pages, page size, heads, d]. A
     bias or mask spans the keys of `shards` context-parallel ranks. A key-value cache for
     `cached_sequences` will give the lengths later.
     """
     options, warnings = read_options(**settings)
-    if attention_mask is not None and not _reads_mask(options.mask_type):
+    if attention_mask is not None and not reads_mask(options.mask_type):
         attention_mask = None
         warnings.append(
             f"attention_mask is not read under attn_mask_type {options.mask_type!r}. "
@@ -71,9 +71,10 @@ def check_arguments(
     is_self = choice("attention_type", attention_type, ("self", "cross")) == "self"
     matrices = query_layer, key_layer, value_layer, qkv_layer, kv_layer
     q, k, v, sizes, options = read_qkv(*matrices, qkv_interleave_dim, page_table, options)
-    lengths = cu_seqlens_q, cu_seqlens_kv, cu_seqlens_q_padded, cu_seqlens_kv_padded
+    q_rows = rows.given_rows(cu_seqlens_q, cu_seqlens_q_padded)
+    kv_rows = rows.given_rows(cu_seqlens_kv, cu_seqlens_kv_padded)
     if cached_sequences:
-        _refuse_beside_a_cache(lengths, sizes, options)
+        _refuse_beside_a_cache(q_rows, kv_rows, sizes, options)
     mask = packed_mask = None
     if options.mask_type == "arbitrary":
         mask, packed_mask = scores.read_mask(attention_mask, q.device)
@@ -83,7 +84,7 @@ def check_arguments(
         q_rows = kv_rows = Rows()
         sizes = sizes._replace(batch=cached_sequences) if options.q_format == "thd" else sizes
     elif options.q_format == "thd":
-        q_rows, kv_rows = rows.thd_rows(lengths)
+        q_rows, kv_rows = rows.thd_rows(q_rows, kv_rows)
         seq_q = _longest("max_seqlen_q", max_seqlen_q, -2, bias, mask)
         seq_kv = _longest("max_seqlen_kv", max_seqlen_kv, -1, bias, mask)
         options = options._replace(max_seqlen_q=seq_q, max_seqlen_kv=seq_kv)
@@ -92,8 +93,16 @@ def check_arguments(
             seq_q=sizes.seq_q if seq_q is None else seq_q,
             seq_kv=sizes.seq_kv if seq_kv is None else seq_kv,
         )
-    else:
-        q_rows, kv_rows, options = _dense_rows(attention_mask, lengths, sizes, is_self, options, q)
+    elif any(lengths is not None for lengths in (*q_rows, *kv_rows)):
+        q_rows, kv_rows = rows.dense_rows(q_rows, kv_rows, sizes, is_self)
+        options = options._replace(mask_type=with_padding(options.mask_type))
+    elif "padding" in options.mask_type:
+        if attention_mask is None:
+            raise ValueError(
+                f"attention_mask is None; attn_mask_type {options.mask_type!r} expects a padding "
+                "mask, or cu_seqlens_q and cu_seqlens_kv"
+            )
+        q_rows, kv_rows = rows.masked_rows(attention_mask, sizes, is_self, q.device)
 
     whole = (sizes.batch, sizes.heads, sizes.seq_q, sizes.seq_kv * shards)
     scores.check_broadcasts("attention_mask", mask, whole)
@@ -113,42 +122,18 @@ def check_arguments(
     return Checked(operands, options, autocast_changes(q=q, k=k, v=v), warnings, sizes)
 
 
-def _reads_mask(mask_type: str) -> bool:
-    return "padding" in mask_type or mask_type == "arbitrary"
-
-
-def _refuse_beside_a_cache(given: rows.Lengths, sizes: Sizes, options: Options) -> None:
+def _refuse_beside_a_cache(q_rows: Rows, kv_rows: Rows, sizes: Sizes, options: Options) -> None:
     if options.mask_type == "arbitrary" or options.bias_type not in ("no_bias", "alibi"):
         raise ValueError("inference_params is set; expected no bias tensor and no 'arbitrary' mask")
     if options.packing:
         raise ValueError("inference_params is set; expected None for qkv_layer and kv_layer")
-    pairs = zip(given[2:], given[:2], strict=True)
-    if any(padded is not None and padded is not real for padded, real in pairs):
+    if q_rows.starts is not None or kv_rows.starts is not None:
         raise ValueError("inference_params is set; expected None for both cu_seqlens_*_padded")
     if sizes.seq_q != sizes.seq_kv:
         raise ValueError(
             f"query_layer has {sizes.seq_q} rows and key_layer {sizes.seq_kv}; "
             "with inference_params both must hold the same new tokens"
         )
-
-
-def _dense_rows(
-    mask: Any, lengths: rows.Lengths, sizes: Sizes, is_self: bool, options: Options, q: Tensor
-) -> tuple[Rows, Rows, Options]:
-    mask_type = options.mask_type
-    if any(each is not None for each in lengths):
-        if not _reads_mask(mask_type):
-            padded = "padding" if mask_type == "no_mask" else f"padding_{mask_type}"
-            options = options._replace(mask_type=padded)
-        return *rows.dense_rows(lengths, sizes, is_self), options
-    if "padding" not in mask_type:
-        return Rows(), Rows(), options
-    if mask is None:
-        raise ValueError(
-            f"attention_mask is None; attn_mask_type {mask_type!r} expects a padding mask, "
-            "or cu_seqlens_q and cu_seqlens_kv"
-        )
-    return *rows.masked_rows(mask, sizes, is_self, q.device), options
 
 
 def _longest(name: str, given: Any, axis: int, *per_score: Tensor | None) -> int | None:

@@ -19,6 +19,17 @@ def mask_type(value: object) -> str:
     return choice("attn_mask_type", value, MASK_TYPES)
 
 
+def reads_mask(mask: str) -> bool:
+    return "padding" in mask or mask == "arbitrary"
+
+
+def with_padding(mask: str) -> str:
+    """The type that also allows for padded rows."""
+    if reads_mask(mask):
+        return mask
+    return "padding" if mask == "no_mask" else f"padding_{mask}"
+
+
 def window(value: Any, mask: str) -> tuple[tuple[int, int], str]:
     """The window that Transformer Engine would use, and a warning if that is not the one given."""
     is_causal = "causal" in mask
@@ -83,8 +94,7 @@ def read_options(
     """The options, and any warnings."""
     tensor_format = choice("qkv_format", qkv_format, FORMATS)
     mask = mask_type(attn_mask_type)
-    if tensor_format == "thd" and "padding" not in mask and mask != "arbitrary":
-        padded = "padding" if mask == "no_mask" else f"padding_{mask}"
+    if tensor_format == "thd" and (padded := with_padding(mask)) != mask:
         raise ValueError(f"attn_mask_type is {mask!r}; qkv_format 'thd' expects {padded!r}")
     bounds, bottom_right, warning = band(mask, window_size, bottom_right_diagonal)
     options = Options(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
-from functools import partial
+from operator import methodcaller
 from typing import Any, NamedTuple
 
 import torch
@@ -38,7 +38,7 @@ class Sizes(NamedTuple):
 def read_qkv(
     q: Any, k: Any, v: Any, qkv: Any, kv: Any, packed_axis: Any, table: Any, options: Options
 ) -> tuple[Tensor, Any, Any, Sizes, Options]:
-    """The three tensors, with None for those that packing replaces. `table` is of pages."""
+    """The three tensors, with None for those that packing replaces. `table` is the page table."""
     if qkv is None and kv is None:
         q = _first("query_layer", q)
         k, v = _like("key_layer", k, q), _like("value_layer", v, q)
@@ -62,24 +62,18 @@ def read_qkv(
         names = ("query_layer", "kv_layer", "kv_layer")
         q = _first(names[0], q)
         k = _like(names[1], kv, q)
-        q_shape, kv_shape = (
-            q.shape,
-            _unpacked_shape(names[1], k.shape, 2, packed_axis, options.q_format),
-        )
+        q_shape = q.shape
+        kv_shape = _unpacked_shape(names[1], k.shape, 2, packed_axis, options.q_format)
     options = options._replace(packing="kv" if qkv is None else "qkv", packed_axis=packed_axis)
     return q, k, None, _sizes(q_shape, kv_shape, kv_shape, names, options.q_format), options
 
 
 def autocast_changes(**tensors: Tensor | None) -> dict[str, Callable[[Any], Tensor]]:
     return {
-        name: partial(_cast, _autocast_dtype(value))
+        name: methodcaller("to", _autocast_dtype(value))
         for name, value in tensors.items()
         if value is not None and _autocast_dtype(value) != value.dtype
     }
-
-
-def _cast(dtype: torch.dtype, value: Tensor) -> Tensor:
-    return value.to(dtype)
 
 
 def _autocast_dtype(value: Tensor) -> torch.dtype:

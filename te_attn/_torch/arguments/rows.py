@@ -11,40 +11,37 @@ from te_attn._core.operands import Rows
 from te_attn._torch.arguments.qkv import Sizes
 from te_attn._torch.arguments.scalars import tensor
 
-Lengths = tuple[Any, Any, Any, Any]  # cu_seqlens_q, cu_seqlens_kv, and the two padded ones
+
+def given_rows(cu_seqlens: Any, padded: Any) -> Rows:
+    """One side's lengths, unchecked. Padded lengths that are the real ones leave no gaps."""
+    return Rows(cu_seqlens, None if padded is cu_seqlens else padded)
 
 
-def thd_rows(lengths: Lengths) -> tuple[Rows, Rows]:
-    cu_q, cu_kv, padded_q, padded_kv = lengths
-    if cu_q is None or cu_kv is None:
-        name = "cu_seqlens_q" if cu_q is None else "cu_seqlens_kv"
+def thd_rows(queries: Rows, keys: Rows) -> tuple[Rows, Rows]:
+    if queries.cu_seqlens is None or keys.cu_seqlens is None:
+        name = "cu_seqlens_q" if queries.cu_seqlens is None else "cu_seqlens_kv"
         raise ValueError(f"{name} is None; qkv_format 'thd' expects a tensor of [batch + 1]")
-    checked_q = cumulative("cu_seqlens_q", cu_q, None)
-    batch = checked_q.shape[0] - 1
-    checked_kv = cumulative("cu_seqlens_kv", cu_kv, batch)
-    starts_q = starts_kv = None
-    if padded_q is not None and padded_q is not cu_q:
-        starts_q = cumulative("cu_seqlens_q_padded", padded_q, batch)
-    if padded_kv is not None and padded_kv is not cu_kv:
-        starts_kv = cumulative("cu_seqlens_kv_padded", padded_kv, batch)
-    return Rows(checked_q, starts_q), Rows(checked_kv, starts_kv)
+    batch = cumulative("cu_seqlens_q", queries.cu_seqlens, None).shape[0] - 1
+    cumulative("cu_seqlens_kv", keys.cu_seqlens, batch)
+    for side, rows in (("q", queries), ("kv", keys)):
+        if rows.starts is not None:
+            cumulative(f"cu_seqlens_{side}_padded", rows.starts, batch)
+    return queries, keys
 
 
-def dense_rows(lengths: Lengths, sizes: Sizes, is_self: bool) -> tuple[Rows, Rows]:
+def dense_rows(queries: Rows, keys: Rows, sizes: Sizes, is_self: bool) -> tuple[Rows, Rows]:
     """Those of bshd and sbhd, given at least one of the lengths."""
-    cu_q, cu_kv, padded_q, padded_kv = lengths
-    for side, padded, real in (("q", padded_q, cu_q), ("kv", padded_kv, cu_kv)):
-        if padded is not None and padded is not real:
+    for side, rows in (("q", queries), ("kv", keys)):
+        if rows.starts is not None:
             raise ValueError(
                 f"cu_seqlens_{side}_padded is given; expected None unless qkv_format is 'thd'"
             )
-    if cu_q is not None:
-        cu_q = cumulative("cu_seqlens_q", cu_q, sizes.batch)
-    if cu_kv is not None:
-        cu_kv = cumulative("cu_seqlens_kv", cu_kv, sizes.batch)
-    if is_self and (cu_q is None or cu_kv is None) and sizes.seq_q == sizes.seq_kv:
-        cu_q = cu_kv = cu_kv if cu_q is None else cu_q
-    return Rows(cu_q), Rows(cu_kv)
+        if rows.cu_seqlens is not None:
+            cumulative(f"cu_seqlens_{side}", rows.cu_seqlens, sizes.batch)
+    if is_self and sizes.seq_q == sizes.seq_kv:  # either side's lengths serve for both
+        queries = keys if queries.cu_seqlens is None else queries
+        keys = queries if keys.cu_seqlens is None else keys
+    return queries, keys
 
 
 def masked_rows(mask: Any, sizes: Sizes, is_self: bool, device: torch.device) -> tuple[Rows, Rows]:

@@ -42,7 +42,7 @@ def is_known(condition: Any) -> bool:
 
 
 def real(name: str, value: Any, low: float, high: float, expected: str) -> float:
-    """A number in [low, high). A flag is none: it is a sign of arguments out of order."""
+    """A number in [low, high). A bool is refused, as a sign of arguments out of order."""
     if isinstance(value, bool) or not isinstance(value, (float, int, numbers.Real)):
         raise TypeError(f"{name} is {value!r}; expected {expected}")
     if not low <= float(value) < high:
@@ -53,13 +53,10 @@ def real(name: str, value: Any, low: float, high: float, expected: str) -> float
 def tensor(name: str, value: object, device: torch.device | None = None) -> Tensor:
     """A dense tensor, on the queries' device if that is given."""
     if not isinstance(value, Tensor):
-        raise TypeError(f"{name} is {described(value)}; expected a tensor")
+        came = "None" if value is None else f"of type {type(value).__name__}"
+        raise TypeError(f"{name} is {came}; expected a tensor")
     if value.is_nested or value.layout != torch.strided:
         raise TypeError(f"{name} is a nested or sparse tensor; expected a dense one")
     if device is not None and value.device != device:
         raise ValueError(f"{name} is on {value.device}; expected the queries' device, {device}")
     return value
-
-
-def described(value: object) -> str:
-    return "None" if value is None else f"of type {type(value).__name__}"

@@ -12,7 +12,7 @@ from te_attn._core.options import Options
 from te_attn._core.problem import Problem
 from te_attn._torch.backends import flash
 from te_attn._torch.backends.base import LaunchOnViews
-from te_attn._torch.backends.fused import FusedBackend
+from te_attn._torch.backends.fused.backend import FusedBackend
 from te_attn._torch.backends.unfused import UnfusedBackend
 
 # Each gives an object with the `forward` and `backward` of `LaunchOnViews`.

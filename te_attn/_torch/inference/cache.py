@@ -14,11 +14,6 @@ from te_attn._torch.arguments.scalars import tensor
 Lengths = Mapping[Hashable, int]  # tokens of each sequence, in the order of the batch
 
 
-def locate(page_table: Tensor, positions: Tensor, page_size: int) -> tuple[Tensor, Tensor]:
-    """The page and the row in it of each position [batch, n], to index a cache with."""
-    return page_table.gather(1, (positions // page_size).long()).long(), positions % page_size
-
-
 class Geometry(NamedTuple):
     """What a cache holds for each token."""
 

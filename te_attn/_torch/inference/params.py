@@ -13,7 +13,7 @@ from torch import Tensor
 
 from te_attn._core.options import FORMATS
 from te_attn._torch.arguments.scalars import choice, integer
-from te_attn._torch.inference.cache import Geometry, PagedCache, UnpagedCache, locate
+from te_attn._torch.inference.cache import Geometry, PagedCache, UnpagedCache
 
 
 class InferenceParams:
@@ -52,11 +52,8 @@ class InferenceParams:
         self.head_dim_k = integer("head_dim_k", head_dim_k, 1)
         self.head_dim_v = integer("head_dim_v", head_dim_k if head_dim_v is None else head_dim_v, 1)
         self.max_ctx_len = None if max_ctx_len is None else integer("max_ctx_len", max_ctx_len, 1)
-        self.dtype, self.is_paged, self.qkv_format = (
-            dtype,
-            is_paged,
-            choice("qkv_format", qkv_format, FORMATS),
-        )
+        self.dtype, self.is_paged = dtype, is_paged
+        self.qkv_format = choice("qkv_format", qkv_format, FORMATS)
         self._longest_step = self.max_sequence_length
         if self.qkv_format == "thd" and self.max_ctx_len is not None:
             self._longest_step = self.max_ctx_len
@@ -183,9 +180,8 @@ class InferenceParams:
             return UnpagedCache(self.max_batch_size, self.max_sequence_length, self._geometry())
         page_size = integer("page_size", page_size, 1)
         columns = -(-self.max_sequence_length // page_size)
-        pages = (
-            self.max_batch_size * columns if pages is None else integer("total_num_pages", pages, 1)
-        )
+        enough = self.max_batch_size * columns
+        pages = enough if pages is None else integer("total_num_pages", pages, 1)
         return PagedCache(pages, page_size, self._geometry(), (self.max_batch_size, columns))
 
     def _assign_slots(self, page_table: Tensor, cached: list[int], new: list[int]) -> None:
@@ -197,7 +193,8 @@ class InferenceParams:
         steps = torch.arange(max(new))
         is_real = steps < torch.tensor(new)[:, None]
         positions = (torch.tensor(cached)[:, None] + steps) * is_real
-        pages, rows = locate(page_table, positions, cache.page_size)
+        pages = page_table.gather(1, positions // cache.page_size).long()
+        rows = positions % cache.page_size
         slots = (pages * cache.page_size + rows).where(is_real, cache.spare_slot)
         self._padded_slots[: len(new), : max(new)].copy_(slots, non_blocking=True)
         self._packed_slots[: sum(new)].copy_(slots[is_real], non_blocking=True)

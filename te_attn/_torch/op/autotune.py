@@ -31,9 +31,9 @@ _lock = threading.Lock()  # two threads' timings would disturb each other
 def tuned_choice(
     selection: Selection, operands: Operands, options: Options, settings: Settings
 ) -> Selection:
-    """The choice after tuning, which draws no random number."""
+    """The choice after tuning. It reuses the call's seed, so the generator does not advance."""
     problem, device = selection.problem, operands.q.device
-    if not is_open(selection):
+    if not awaits_tuning(selection):
         return selection
     if in_backward() or (operands.q.is_cuda and torch.cuda.is_current_stream_capturing()):
         return selection
@@ -48,7 +48,7 @@ def tuned_choice(
     return choose(problem, device, settings)
 
 
-def is_open(selection: Selection) -> bool:
+def awaits_tuning(selection: Selection) -> bool:
     """Whether timings could change the choice, and there are none yet."""
     problem, eligible = selection.problem, selection.eligible
     if selection.reason.startswith(ranking.TUNED):

@@ -25,11 +25,10 @@ ORDINARY = (Tensor, torch.nn.Parameter)
 _IS_LAZY = (Tensor.is_neg, internals.is_lazy_zero)
 NO_KEY = (None, 0)
 
-# Its first item alone is the key of every call whose key length has the same highest bit.
+# `key[1]` is k's length. `key[0]` alone matches any strides, and any length with that highest bit.
 Key = tuple[Any, ...]
 
-entries: dict[Hashable, Any] = {}
-choices.dependents.append(entries)
+entries = choices.plans
 
 
 def _key_reader(saved_count: int) -> Callable[[Hashable, Any, Any, int], tuple[Key, Any]]:

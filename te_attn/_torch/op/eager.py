@@ -26,8 +26,8 @@ def run(plan: Plan, operands: Tensors) -> list[Any]:
 class _Attention(torch.autograd.Function):
     """Takes the plan and its operands as a list, and then the differentiable operands.
 
-    The forward leaves all its results in that list. Autograd spends time on each that it is shown,
-    so it sees only those that need a gradient.
+    The forward leaves all its results in that list. It returns only those that need a gradient, as
+    autograd spends time on each result.
     """
 
     @staticmethod

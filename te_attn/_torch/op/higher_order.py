@@ -61,28 +61,23 @@ def differentiate_backward(
             "run the forward under te_attn.use_backend('unfused')"
         )
 
-    def forward(leaves: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
-        out, lse, _ = _composite(operands._replace(**leaves), options)
-        return out, lse
+    upstream = (dout,) if dlse is None else (dout, dlse)
 
-    def backward(leaves: dict[str, Tensor], dout: Tensor, dlse: Tensor) -> Any:
-        return torch.func.vjp(forward, leaves)[1]((dout, dlse))[0]
+    def forward(leaves: dict[str, Tensor]) -> tuple[Tensor, ...]:
+        return _composite(operands._replace(**leaves), options)[: len(upstream)]
+
+    def backward(leaves: dict[str, Tensor], *upstream: Tensor) -> Any:
+        return torch.func.vjp(forward, leaves)[1](upstream)[0]
 
     leaves = {name: x for name in DIFFERENTIABLE if (x := getattr(operands, name)) is not None}
-    given_dlse = _zero_dlse(operands, options) if dlse is None else dlse
-    first, pull_back = torch.func.vjp(backward, leaves, dout, given_dlse)[:2]
+    first, pull_back = torch.func.vjp(backward, leaves, *upstream)[:2]
     # A gradient that nobody asked for was returned empty.
     weights = {
         name: cotangents[name] if cotangents[name].shape == like.shape else torch.zeros_like(like)
         for name, like in first.items()
     }
-    dleaves, ddout, ddlse = pull_back(weights)
-    return {**dleaves, "dout": ddout, "dlse": None if dlse is None else ddlse}
-
-
-def _zero_dlse(operands: Operands, options: Options) -> Tensor:
-    q = layout.canonical(operands, options).q
-    return torch.zeros_like(q[..., 0].mT, dtype=layout.statistics_dtype(q.dtype))
+    dleaves, *dupstream = pull_back(weights)
+    return dleaves | dict(zip(("dout", "dlse"), dupstream, strict=False))
 
 
 def _composite(operands: Operands, options: Options) -> tuple[Tensor, Tensor, Tensor]:

@@ -29,8 +29,8 @@ class Plan:
     """A forward or a backward, ready to run on any tensors like those that it was made for."""
 
     needs_grad = False  # whether autograd must see the run
-    is_reusable = True  # False if making it did something that every call needs
-    serves_like_lengths = False  # any key length with the same highest bit
+    is_reusable = True  # False if each call must plan anew, to check its values or to be tuned
+    serves_like_lengths = False  # whether it runs all its problem's `like_key_lengths`
     after_run: Callable[[Tensors, str], None] | None = None  # takes the operands and the backend
     described: Sequence[Any] = ()  # the tensors that a backward expects to find saved
 

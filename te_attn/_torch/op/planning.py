@@ -12,7 +12,7 @@ from te_attn._core.selection.settings import Settings
 from te_attn._torch import devices
 from te_attn._torch.internals import in_backward
 from te_attn._torch.op import cache, layout, replay, saved
-from te_attn._torch.op.autotune import is_open, tuned_choice
+from te_attn._torch.op.autotune import awaits_tuning, tuned_choice
 from te_attn._torch.op.describe import describe_problem
 from te_attn._torch.op.plan import Plan, Tensors
 from te_attn._torch.op.value_check import check_values
@@ -43,7 +43,7 @@ def plan_forward(operands: Operands, options: Options, needs: Needs) -> Plan:
     results = layout.result_specs(inputs, options, needs_grad)
     plan = Plan((selection, options, settings, device), results, "forward")
     plan.needs_grad = needs_grad
-    plan.is_reusable = not settings.check_values and not (tunes and is_open(selection))
+    plan.is_reusable = not settings.check_values and not (tunes and awaits_tuning(selection))
     plan.serves_like_lengths = holds_for_like_lengths(selection, device, settings)
     plan.serves_like_lengths &= not options.packing
     plan.described = saved.describe(operands) + [spec and (*spec, device) for spec in results]

@@ -18,13 +18,13 @@ from te_attn._core.options import Options
 MAX_REMEMBERED = 16384
 _SEED = PLACES["seed"]
 
-# By the kind of call and the generator's state, which checkpoints restore. And by the kind alone,
-# for a compiled graph, which reruns with a saved seed.
+# Each run is recorded twice: under the kind of call and the generator's state, which checkpoints
+# restore; and under the kind alone, for a compiled graph, which reruns with a saved seed.
 _backends: OrderedDict[Hashable, str] = OrderedDict()
 
 
 def _kind(operands: Operands, options: Options) -> int:
-    is_diagonal = operands.q_offsets is operands.kv_offsets  # the blocks of a ring differ so
+    is_diagonal = operands.q_offsets is operands.kv_offsets  # this tells a ring's blocks apart
     key_shape = None if operands.k is None else operands.k.shape
     return hash((options, operands.q.shape, key_shape, operands.q.device, is_diagonal))
 

@@ -51,7 +51,7 @@ def _convert(dtype: torch.dtype, device: torch.device, contiguous: bool, tensor:
 
 
 def supplies(operands: Operands, options: Options, is_eager: bool, needs_grad: bool) -> list[Step]:
-    """The op supplies its own slopes, and its backends pack a mask for themselves."""
+    """The steps that add a seed, slopes and a packed mask. The traced op makes the last two."""
     steps: list[Step] = []
     if options.dropout and operands.seed is None:
         steps.append((PLACES["seed"], draw_seed, PLACES["q"]))

@@ -1,4 +1,4 @@
-"""One context-parallel call: everything that can be refused, and only then the exchanges."""
+"""One context-parallel call. Every check comes before the first exchange of tensors."""
 
 from __future__ import annotations
 

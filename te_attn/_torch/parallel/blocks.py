@@ -38,6 +38,7 @@ class Blocks:
         self.is_aligned = match.stored_length and not self.is_shifted
         self.options = options._replace(
             bottom_right=False,
+            # Bounds beyond a chunk's size all mean the same, and so should share a plan.
             max_seqlen_q=_at_most(options.max_seqlen_q, self.sizes[0]),
             max_seqlen_kv=_at_most(options.max_seqlen_kv, self.sizes[1]),
         )
@@ -52,15 +53,14 @@ class Blocks:
         shift = self._ends(inputs.k, inputs.kv_rows) - self._ends(inputs.q, inputs.q_rows)
         for side, move in ((self.q_rows, shift.relu()), (self.kv_rows, (-shift).relu())):
             for chunk, rows in enumerate(side):
-                assert rows.offsets is not None
                 side[chunk] = rows._replace(offsets=rows.offsets + move)
 
     def against(self, inputs: Inputs, source: int, shard: Sequence[Tensor]) -> Iterator[Block]:
         """Those that may hold a visible score, given the keys of rank `source`."""
-        for q_half, q_chunk in enumerate(order.chunks_of(self.group.rank, self.group.size)):
-            for kv_half, kv_chunk in enumerate(order.chunks_of(source, self.group.size)):
+        for q_chunk in order.chunks_of(self.group.rank, self.group.size):
+            for kv_chunk in order.chunks_of(source, self.group.size):
                 if self._window(q_chunk - kv_chunk) is not None:
-                    yield self._block(inputs, shard, q_half, q_chunk, kv_half, kv_chunk)
+                    yield self._block(inputs, shard, q_chunk, kv_chunk)
 
     def kinds(self, inputs: Inputs) -> list[Block]:
         """One of each kind that any rank meets, and so the same list on all."""
@@ -70,7 +70,7 @@ class Blocks:
             if (window := self._window(step)) is not None
         }
         shard = shard_of(inputs)
-        return [self._block(inputs, shard, 0, max(n, 0), 0, max(-n, 0)) for n in steps.values()]
+        return [self._block(inputs, shard, max(n, 0), max(-n, 0)) for n in steps.values()]
 
     def scores_of(self, tensor: Tensor, q_half: int, kv_chunk: int) -> Tensor:
         """A block's part of a bias or mask, which has this rank's queries and all keys."""
@@ -79,15 +79,8 @@ class Blocks:
                 tensor = tensor.narrow(axis, index * size, size)
         return tensor
 
-    def _block(
-        self,
-        inputs: Inputs,
-        shard: Sequence[Tensor],
-        q_half: int,
-        q_chunk: int,
-        kv_half: int,
-        kv_chunk: int,
-    ) -> Block:
+    def _block(self, inputs: Inputs, shard: Sequence[Tensor], q_chunk: int, kv_chunk: int) -> Block:
+        q_half, kv_half = q_chunk // self.group.size, kv_chunk // self.group.size
         k, v, *padding = (half(tensor, kv_half) for tensor in shard)
         q_rows, kv_rows = self.q_rows[q_chunk], self.kv_rows[kv_chunk]
         if inputs.q_rows.padding is not None:

@@ -17,9 +17,7 @@ def chunks_of(rank: int, ranks: int) -> tuple[int, int]:
 
 def starts_of(rows: Rows) -> Tensor:
     """Those of one side of a thd call."""
-    starts = rows.cu_seqlens if rows.starts is None else rows.starts
-    assert starts is not None
-    return starts
+    return rows.cu_seqlens if rows.starts is None else rows.starts
 
 
 def by_chunk(tokens: int, chunks: int, starts: Tensor | None, device: torch.device) -> Tensor:

@@ -24,7 +24,7 @@ from te_attn._torch.warn import warn
 MAX_REMEMBERED = 1024
 _VERSIONS = {"torch_version": str(torch.__version__)}
 
-dependents: list[dict[Any, Any]] = []  # caches of plans, emptied whenever a choice may change
+plans: dict[Any, Any] = {}  # the plan cache of op/cache.py, emptied whenever a choice may change
 
 _lock = threading.Lock()
 _failures: dict[tuple[Problem, torch.device], tuple[tuple[str, str], ...]] = {}
@@ -49,14 +49,13 @@ def choose(problem: Problem, device: torch.device, settings: Settings) -> Select
     if not settings.forced:
         settings = settings._replace(failures=_failures.get((problem, device), ()))
         settings = settings._replace(tuned=tuple(tuning.recall(problem, description).items()))
+    log.set_verbosity(settings.verbosity)
     try:
         selection = select(problem, description, settings)
     except NoBackendError as error:
-        log.log_refusals(problem, description, error.refusals, settings.verbosity, **_VERSIONS)
-        log.log_choice(None)
+        log.log_selection(problem, description, error, **_VERSIONS)
         raise
-    log.log_refusals(problem, description, selection.refusals, settings.verbosity, **_VERSIONS)
-    log.log_choice(selection)
+    log.log_selection(problem, description, selection, **_VERSIONS)
     _warn_of_slow_path(selection, description, settings)
     return selection
 
@@ -79,12 +78,13 @@ def choose_again(
     revise()
     # Not through the cache, which another thread may be filling with the failed choice.
     selection = choose.__wrapped__(problem, device, settings)
-    _warn_once(reason, f"te_attn is using {selection.backend} in place of {backend}, as {reason}")
+    message = f"te_attn is using {selection.backend} in place of {backend}, as {reason}"
+    _warn_once_per_cause(reason, message)
     return selection
 
 
 def holds_for_like_lengths(selection: Selection, device: torch.device, settings: Settings) -> bool:
-    """Whether flash, which reads the key length as it runs, gets all of `like_key_lengths`."""
+    """Whether flash is the choice for all `like_key_lengths`, so that they can share its plan."""
     problem, lengths = selection.problem, selection.problem.like_key_lengths
     if not lengths or selection.backend != "flash" or problem.is_empty:
         return False
@@ -100,8 +100,7 @@ def holds_for_like_lengths(selection: Selection, device: torch.device, settings:
 def revise() -> None:
     """Make every choice anew: after tuning, a failed plan, or a change of the backends."""
     choose.cache_clear()
-    for dependent in dependents:
-        dependent.clear()
+    plans.clear()
 
 
 def reset() -> None:
@@ -120,10 +119,10 @@ def _warn_of_slow_path(selection: Selection, device: Device, settings: Settings)
         return
     if not problem.is_empty and not settings.failures:
         message = f"te_attn is using its slow backend, unfused, for a {problem.dtype} call:"
-        _warn_once(str(selection.refusals), f"{message}\n{selection}")
+        _warn_once_per_cause(str(selection.refusals), f"{message}\n{selection}")
 
 
-def _warn_once(cause: str, message: str) -> None:
+def _warn_once_per_cause(cause: str, message: str) -> None:
     # Causes that differ only in a size are one cause.
     key = "".join(character for character in cause if not character.isdigit())
     with _lock:

@@ -29,8 +29,7 @@ class FusedBackend(FusedCapabilities, Backend):
         if inputs.sink is not None:
             call.tensors["sink"] = inputs.sink.clone(memory_format=torch.contiguous_format)
         biased = has_bias_operand(problem)
-        peak: Tensor | None = None
-        total: Tensor | None = None
+        peak = total = None
         if biased or outputs.row_max is not None:
             peak, total = call.statistic("row_max"), call.statistic("row_sum")
         elif _guards_statistics(call):

@@ -11,6 +11,7 @@ from te_attn._core.problem import Problem
 from te_attn._core.rules.fused_geometry import geometry_of, may_have_dead_rows
 from te_attn._torch import devices
 from te_attn._torch.backends.fused import plans
+from te_attn._torch.internals import raw_stream
 
 ALIGNMENT = 16  # bytes
 
@@ -23,7 +24,7 @@ class CudnnCall:
         self.device = inputs.q.device
         self.geometry = geometry_of(problem, devices.describe(self.device).arch, backward)
         self.guards = extension.part("fused")
-        self.stream = devices.current_stream(inputs.q)
+        self.stream = raw_stream(self.device.index)
         self.tensors: dict[str, Tensor] = {}
         self.q_states: Tensor | None = None
         self.kv_states: Tensor | None = None

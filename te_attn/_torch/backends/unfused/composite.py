@@ -62,7 +62,7 @@ def composite_attention(inputs: Inputs, options: Options) -> tuple[Tensor, Tenso
     if inputs.page_table is not None:
         k, v = k[inputs.page_table].flatten(1, 2), v[inputs.page_table].flatten(1, 2)
     packed_q, packed_kv = options.q_format == "thd", options.kv_format == "thd"
-    batch = len(q_rows.cu_seqlens) - 1 if packed_q and q_rows.cu_seqlens is not None else len(q)
+    batch = len(q_rows.cu_seqlens) - 1 if packed_q else len(q)
     queries = _side(q, q_rows, batch, packed_q, options.max_seqlen_q, options.bottom_right)
     keys = _side(k, kv_rows, batch, packed_kv, options.max_seqlen_kv, options.bottom_right)
     stated = torch.promote_types(q.dtype, torch.float32)

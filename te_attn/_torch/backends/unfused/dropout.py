@@ -8,7 +8,8 @@ from torch import Tensor
 from te_attn._core.extension import native, part
 from te_attn._core.operands import Inputs, Outputs
 from te_attn._core.problem import Problem
-from te_attn._torch.backends.unfused.passes import measure_spans, stream_of
+from te_attn._torch.backends.unfused.passes import measure_spans
+from te_attn._torch.devices import current_stream
 
 
 def _kept(seed: Tensor, shape: Any, dropout: float, head_offset: int, batch_offset: int) -> Tensor:
@@ -24,7 +25,7 @@ def _kept(seed: Tensor, shape: Any, dropout: float, head_offset: int, batch_offs
     with torch.cuda.device_of(seed):
         where = measure_spans(problem, inputs), None, (0, 0, 0)
         step = part("unfused").Step(native(problem), inputs, outputs, *where, scores, probs)
-        step.run(stream_of(seed), torch.get_num_threads())
+        step.run(current_stream(seed), torch.get_num_threads())
     return probs != 0
 
 

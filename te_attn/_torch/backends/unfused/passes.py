@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from te_attn._core import extension
+from te_attn._core.extension import native, part
 from te_attn._core.operands import Gradients, Inputs, Outputs
 from te_attn._core.problem import Problem
-from te_attn._torch import devices
 from te_attn._torch.backends.unfused.tiling import Group, Tiling, add_rows
+from te_attn._torch.devices import current_stream
 from te_attn._torch.internals import constant_when_compiled
 
 # Whether this torch can multiply half-precision matrices into a float32 result.
@@ -25,11 +25,11 @@ class Pass:
     def __init__(self, problem: Problem, inputs: Inputs, outputs: Outputs) -> None:
         self.problem, self.inputs, self.outputs = problem, inputs, outputs
         q = inputs.q
-        self.real = outputs.lse.dtype
+        self.real = outputs.lse.dtype  # of scores and sums; `operand` is that of a product's inputs
         self.operand = q.dtype if q.is_cuda and _WIDE_PRODUCTS else self.real
-        # torch's setting is global, so it is avoided, not changed.
+        # TF32 is a global setting, so it is not switched off: products are taken in float64.
         self.widens = self.operand == torch.float32 and rounds_float32_products(q.is_cuda)
-        self.stream = stream_of(q)
+        self.stream = current_stream(q)
         self.spans = measure_spans(problem, inputs)
         self.tiling = Tiling(problem, inputs, self.spans)
 
@@ -62,8 +62,8 @@ class Pass:
             assert group.first_rows is not None
             placement = torch.stack((group.sequences, group.first_rows), dim=1).int()
             origin = (0, 0, keys.start)
-        call = extension.native(self.problem), self.inputs, self.outputs, self.spans
-        return extension.part("unfused").Step(*call, placement, origin, scores, probs), probs
+        call = native(self.problem), self.inputs, self.outputs, self.spans
+        return part("unfused").Step(*call, placement, origin, scores, probs), probs
 
 
 class Forward(Pass):
@@ -102,10 +102,10 @@ class Backward(Pass):
             self.dv[:, self.tiling.seq_kv :].zero_()
         for group in self.tiling.groups():
             self._run_group(group)
-        for target, collected in zip(gradients, (self.dq, self.dk, self.dv), strict=False):
-            assert target is not None
-            target.copy_(collected)
-        if gradients.dbias is not None and self.dbias is not None:
+        gradients.dq.copy_(self.dq)
+        gradients.dk.copy_(self.dk)
+        gradients.dv.copy_(self.dv)
+        if self.dbias is not None:
             gradients.dbias.copy_(self.dbias.mul_(self.problem.bias_scale))
 
     def _run_group(self, group: Group) -> None:
@@ -143,9 +143,7 @@ def measure_spans(problem: Problem, inputs: Inputs) -> Tensor:
     """int32 [batch, 2, 4]: the start, first row, end and position of each sequence's two sides."""
     spans = inputs.q.new_zeros((problem.batch, 2, 4), dtype=torch.int32)
     if problem.batch:
-        extension.part("unfused").measure(
-            extension.native(problem), inputs, spans, stream_of(spans)
-        )
+        part("unfused").measure(native(problem), inputs, spans, current_stream(spans))
     return spans
 
 
@@ -154,10 +152,6 @@ def rounds_float32_products(on_gpu: bool) -> bool:
     """Whether torch is set to multiply float32 matrices in TF32 or bfloat16."""
     library: Any = torch.backends.cuda if on_gpu else torch.backends.mkldnn
     return library.matmul.fp32_precision in ("tf32", "bf16")
-
-
-def stream_of(tensor: Tensor) -> int | None:
-    return devices.current_stream(tensor) if tensor.is_cuda else None
 
 
 def _add_to_bias(
