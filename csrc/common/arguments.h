@@ -1,4 +1,4 @@
-// What Python hands to a kernel. te_attn/_backends/base.py defines each field's meaning.
+// What Python hands to a kernel. te_attn/_core/operands.py defines each field's meaning.
 #pragma once
 
 #include <cstdint>

@@ -45,12 +45,17 @@ double time_with_splits(const Target& target, const Params& params, const Kernel
   const Problem& problem = params.problem;
   const auto [mean, most] = visited_columns(problem, kernel, packed_heads(params, kernel));
   const int width = problem.head_qk + problem.head_v;
+  // The taller a tile, the less often an arbitrary mask hides all of it.
+  const double masking = params.mask ? (256.0 + kernel.rows) / 384 : 1;
   const auto work_time = [&](double columns) {
-    return columns * kernel.rows * larger(kernel.head_qk + kernel.head_v, kNarrowestWidth) *
-           kScoreTime / kernel.pace;
+    return masking * columns * kernel.rows *
+           larger(kernel.head_qk + kernel.head_v, kNarrowestWidth) * kScoreTime / kernel.pace;
   };
-  // With one buffer for what it holds, a kernel cannot overlap one work with the next.
-  const double fixed_columns = kernel.stores_by_tma ? kWorkColumns : 1.5 * kWorkColumns;
+  // With one buffer for what it holds, a kernel cannot overlap one work with the next. A decoding
+  // kernel must also gather its queries.
+  const double fixed_columns = kWorkColumns * (kernel.pass == Pass::kDecode ? 2.5
+                                               : kernel.stores_by_tma       ? 1
+                                                                            : 1.5);
   const auto whole_tiles = [&](double columns) {
     return std::ceil(columns / splits / kernel.columns) * kernel.columns + fixed_columns;
   };

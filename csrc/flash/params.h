@@ -140,7 +140,8 @@ struct Schedule {
 
   ListedTile* list = nullptr;  // when they are not
   int* listed = nullptr;       // the length of the list
-  int* next_work = nullptr;    // a persistent kernel's counter; null if each block has one work
+  int* next_work =
+      nullptr;  // a persistent kernel's counter; null if blocks take works at a fixed stride
 
   TE_HOST_DEVICE int section_heads_for(int all_heads, int row_tiles, int columns) const {
     const int fitting = cached_columns / larger(columns, 1) * sharing_heads;

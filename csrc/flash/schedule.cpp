@@ -56,6 +56,15 @@ void set_sections(const Problem& problem, int heads, Schedule& schedule) {
   schedule.fastest_axis = schedule.batch_fastest ? problem.batch : int{schedule.heads};
 }
 
+// Even equal works are handed out by a counter, since another stream's kernel may hold some
+// multiprocessors. But clearing it takes a launch, which the briefest kernels do not earn back.
+bool needs_counter(const Target& target, const Params& params, const Kernel& kernel,
+                   const Schedule& schedule, bool uneven) {
+  if (kernel.family != Family::kSm90 || schedule.max_works <= target.multiprocessors) return false;
+  const double brief_microseconds = uneven ? 15 : 40;
+  return schedule.list || estimated_time(target, params, kernel) > brief_microseconds;
+}
+
 void order_works(const Call& call, const Params& params, const Kernel& kernel, Schedule& schedule) {
   const Problem& problem = params.problem;
   const bool bounded_left = problem.window_left < kUnbounded;
@@ -87,8 +96,7 @@ void order_works(const Call& call, const Params& params, const Kernel& kernel, S
         schedule.section_heads_for(schedule.heads * problem.batch, schedule.tiles, columns),
         schedule);
   }
-  // Even equal works are handed out by a counter: another stream's kernel may hold multiprocessors.
-  if (kernel.family == Family::kSm90 && schedule.max_works > call.target.multiprocessors) {
+  if (needs_counter(call.target, params, kernel, schedule, uneven)) {
     schedule.next_work = schedule.list ? schedule.listed + 1 : call.allocate<int>(1);
   }
 }

@@ -127,6 +127,9 @@ def test_few_queries_over_many_keys(target, dtypes, count, paged):
     check_drawn(target, paged, 3 * count, draw)
 
 
+INFERENCE = {"train": False, "dropout": 0.0}  # a call with dropout is taken to train
+
+
 @pytest.mark.parametrize("kind", ["plain", "featured", "long keys", "paged"])
 @on_own_backends
 def test_wide_heads_without_gradients(target, dtypes, count, kind):
@@ -135,7 +138,7 @@ def test_wide_heads_without_gradients(target, dtypes, count, kind):
             return draw_case(random, WIDE_HEAD_SIZES, dtypes, kind == "featured", 300)
         return draw_long_keys(random, WIDE_HEAD_SIZES, dtypes, kind == "paged", 2**19)
 
-    check_drawn(target, kind, 2 * count, lambda random: draw(random).but(train=False))
+    check_drawn(target, kind, 2 * count, lambda random: draw(random).but(**INFERENCE))
 
 
 LENGTHS = {"lengths_q": (200, 77), "lengths_kv": (200, 77)}

@@ -37,7 +37,9 @@ DRAWS = {
     "short": lambda random: draw_short(random, SIZES, HALF),
     "long keys": lambda random: draw_long_keys(random, SIZES, HALF, False, 2**17),
     "paged": lambda random: draw_long_keys(random, SIZES, HALF, True, 2**17),
-    "wide": lambda random: draw_case(random, WIDE_HEAD_SIZES, HALF, True, 300).but(train=False),
+    "wide": lambda random: draw_case(random, WIDE_HEAD_SIZES, HALF, True, 300).but(
+        train=False, dropout=0.0
+    ),
     "wide paged": lambda random: draw_long_keys(random, WIDE_HEAD_SIZES, HALF, True, 2**17),
 }
 

@@ -47,7 +47,8 @@ def test_row_at_the_lowest_finite_bias_is_not_hidden(target, dtype):
 
 def test_bias_that_swallows_the_scores_acts_as_the_lowest_one(target):
     """float32 loses a score that it adds to -1e9. The float64 reference does so only far below."""
-    case = Case(200, 200, bias_axes="1hqk", **BIASED)
+    # Fused divides such a row's dout by its number of keys, which rounds unless that is 2^n.
+    case = Case(200, 256 if target is targets.FUSED else 200, bias_axes="1hqk", **BIASED)
     low, lowest = (make_data(case, target.device) for _ in range(2))
     for data, value in ((low, -1e9), (lowest, torch.finfo(torch.bfloat16).min)):
         data.bias[:, :, :70] = data.bias[..., :90] = value

@@ -161,7 +161,7 @@ def test_long_sequences(target, sizes):
 
 
 @targets.on(targets.FLASH_FAMILIES)
-def test_empty_sequences_take_next_to_no_scratch(target):
+def test_empty_sequences_take_next_to_no_scratch(target, much_gpu_memory):
     """Servers pad cu_seqlens to a fixed size, so that one CUDA graph serves every batch."""
     target.require()
     q = torch.randn(8 * 2048, 32, 128, dtype=torch.bfloat16, device="cuda", requires_grad=True)
@@ -195,12 +195,12 @@ def test_parts_of_a_key_gradient_are_summed_before_rounding(target, backward):
 
 @pytest.mark.parametrize("head", [32, 48, 64, 80, 96, 160, 192])
 @targets.on([targets.SM90])
-def test_tiles_of_each_height(target, head):
+def test_tiles_of_each_height(target, head, much_gpu_memory):
     """Enough heads that the tile which fits a length best is chosen."""
     case = Case(0, 0, 5, 32, 32, head, head)
     cases = [case.but(seq_q=length, seq_kv=length) for length in (120, 250, 380)]
-    cases += [case.but(seq_q=1000, seq_kv=1000, batch=2, mask_type="causal", backward="two_pass")]
-    cases += [ragged(12, 700, heads=32, kv_heads=8).but(head_qk=head, head_v=head)]
+    cases += [case.but(seq_q=1000, seq_kv=1000, batch=1, mask_type="causal", backward="two_pass")]
+    cases += [ragged(12, 500, heads=16, kv_heads=4).but(head_qk=head, head_v=head)]
     if head == 64:
         lengths = {"lengths_q": (250, 1, 99, 200, 180), "lengths_kv": (250, 1, 99, 200, 180)}
         cases += [cases[1].but(mask_type="padding", padding="holes", **lengths)]

@@ -50,9 +50,8 @@ bool add_all() {
     add_tall<Pass::kDkDv, Stages<2, 4, 4>, Plain>();
     add_each<Pass::kDkDv, 64, Unfolded<Stages<3, 4, 4>>, Plain>(0.88);
   } else if constexpr (kHeadQk == 64) {
-    add_each<Pass::kDqDkDv, 128, Stages<1, 2, 2>, Plain, Masked>();
-    add_each<Pass::kDqDkDv, 128, Unfolded<Stages<2, 2, 2>>, Plain, With<kAlibi>, With<kDropout>>(
-        0.92);
+    add_each<Pass::kDqDkDv, 128, Stages<1, 2, 2>, Plain, Masked, With<kAlibi>>();
+    add_each<Pass::kDqDkDv, 128, Unfolded<Stages<2, 2, 2>>, Plain, With<kDropout>>(0.92);
     add_tall<Pass::kDq, Stages<2, 4, 4>, Plain, Masked>();
     add_unbiased<Pass::kDq, 128, Stages<3, 3, 3>>(0.92);
     add_each<Pass::kDq, 128, Stages<2, 2, 2, 2>, With<kBias>, With<kBias, kDropout>, General>();

@@ -93,9 +93,9 @@ def _one_pass_pays(problem: Problem, uses_sm90: bool) -> bool:
     """It saves two of seven products and one softmax, and pays for a float32 copy of dq."""
     head = max(problem.head_qk, problem.head_v)
     sums_stay_in_cache = 4 * _queries(problem) * head <= 2 * _CACHE_BYTES
-    if not uses_sm90 or problem.dropout or sums_stay_in_cache or head <= 48:
+    if not uses_sm90 or problem.dropout or head <= 48:
         fewest_keys = 384
-    elif head <= 96:
+    elif head <= 96 or sums_stay_in_cache:
         fewest_keys = 900
     else:
         fewest_keys = 1500 if _parts_for_cache(problem) == 1 else 2000
