@@ -66,7 +66,8 @@ double time_with_splits(const Target& target, const Params& params, const Kernel
           ? std::ceil(waves) * work_time(whole_tiles(most))
           : larger(waves * work_time(mean / splits + kernel.columns / 2 + fixed_columns),
                    work_time(whole_tiles(most)));
-  const double reading = 2.0 * width * most * problem.batch * problem.kv_heads / kMemoryRate;
+  const double keys = problem.batch * smaller(most, mean_length(problem.kv, problem.batch));
+  const double reading = 2.0 * width * keys * problem.kv_heads / kMemoryRate;
   const double queries = problem.batch * mean_length(problem.q, problem.batch) * problem.heads;
   const double part_bytes = queries * problem.head_v * sizeof(float) * splits;
   // Computing and reading overlap, but not perfectly.

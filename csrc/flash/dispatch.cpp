@@ -13,9 +13,9 @@ namespace te_attn::flash {
 namespace {
 
 constexpr int kMaxDecodeQueries = 16, kMaxDecodeRows = 64;  // in the sm80 family
-constexpr int kFewestHopperKeys = 256;
-constexpr int kLongStreamKeys = 2048;  // for each multiprocessor
-constexpr int kSmallestPageBox = 8;    // the period of the swizzle
+constexpr int kFewestHopperKeys = 256;                      // for which a large block's start pays
+constexpr int kLongStreamKeys = 2048;                       // for each multiprocessor
+constexpr int kSmallestPageBox = 8;                         // the period of the swizzle
 
 Family family_for(const Call& call, const Params& params, Pass pass) {
   const bool is_matrix = params.gradients.dbias.size[2] > 1;
@@ -154,8 +154,9 @@ void launch_kernel(const Call& call, Params& params, CatalogueEntry& kernel, int
     return;
   }
   params.stages_bias = kernel.bias_stages >= params.bias_words() && sm90::can_map_bias(params);
-  if (params.inputs.page_table)
+  if (params.inputs.page_table) {
     params.page_box_rows = std::gcd(params.inputs.k.size[1], kernel.columns);
+  }
   call.launch(kernel.function, smaller<int64_t>(works, call.target.multiprocessors), kernel.threads,
               kernel.shared_bytes, params, sm90::encode_tensor_maps(params, kernel));
 }

@@ -82,7 +82,13 @@ void run_kernel(const Call& call, Params& params, CatalogueEntry& kernel,
 // Where dv does not fit the registers beside dk, it has a pass of its own.
 void run_key_passes(const Call& call, Params& params, CatalogueEntry& kernel) {
   run_kernel(call, params, kernel, {{params.gradients.dk, params.gradients.dv}});
-  if (!makes_dv(kernel.pass)) run_kernel(call, params, require_kernel(call, params, Pass::kDv), {});
+  if (!makes_dv(kernel.pass)) {
+    CatalogueEntry& for_dv = require_kernel(call, params, Pass::kDv);
+    if (for_dv.folds_statistics != kernel.folds_statistics) {
+      throw std::logic_error("te_attn's passes for dk and dv read different statistics");
+    }
+    run_kernel(call, params, for_dv, {});
+  }
   finish_sums(call, params);
 }
 
