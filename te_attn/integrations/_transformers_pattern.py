@@ -53,7 +53,10 @@ class Pattern:
             masking, extra = "no_mask", {}
         return {**self.band.keywords(masking, bottom_right=self.bottom_right), **extra}
 
-    def is_off(self, device: torch.device) -> bool:
-        """Whether any of its tensors is on another device."""
-        tensors = self.hidden, *(self.padding or ()), *(self.packing or ())[:2]
-        return any(tensor is not None and tensor.device != device for tensor in tensors)
+    def is_off(self, q: Tensor) -> bool:
+        """Whether its tensors are on another device than `q`."""
+        if self.packing is not None:
+            return self.packing.cu_seqlens_q.device != q.device
+        if self.hidden is not None:
+            return self.hidden.device != q.device
+        return self.padding is not None and self.padding[1].device != q.device

@@ -57,18 +57,19 @@ def _attend(
 ) -> tuple[Tensor, None]:
     """Takes [batch, heads, length, d], and gives [batch, length, heads, d] and no weights."""
     _check_others(module, others)
-    if len(query) == 1 and len(key) > 1:  # learned queries that the batch shares
-        query = query.expand(len(key), -1, -1, -1)
-    batch, heads, seq_q, _ = query.shape
-    sizes = batch, seq_q, key.size(2)
+    query_batch, heads, seq_q, _ = query.shape
+    batch, _, seq_kv, head_v = value.shape
+    if query_batch == 1 and batch > 1:  # learned queries that the batch shares
+        query = query.expand(batch, -1, -1, -1)
+    sizes = batch, seq_q, seq_kv
     if indices is not None and isinstance(attention_mask, Deferred):
         attention_mask = attention_mask.materialise()  # as the model has, to choose its keys
     pattern, additive_mask = _read_mask(module, attention_mask, sizes[1:], others)
     if indices is not None:
-        pattern = _keeping_only(indices, pattern, sizes[2])
+        pattern = _keeping_only(indices, pattern, seq_kv)
     bias = _joined_bias(position_bias, additive_mask, value.dtype)
     positions = None
-    if not getattr(module, "is_cross_attention", False):
+    if seq_q > 1 and not getattr(module, "is_cross_attention", False):
         given = others.get("position_ids")
         positions = pattern.position_ids if given is None else given
     pattern = separate(pattern, given_packing(others), positions, sizes, keep_rows=bias is not None)
@@ -80,7 +81,7 @@ def _attend(
     if pattern.packing is not None:
         q, k, v = q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1)
     masking, order = pattern.keywords(), pattern.order
-    if pattern.is_off(q.device):  # a model spread over devices creates its mask on the first
+    if pattern.is_off(q):  # a model spread over devices creates its mask on the first
         masking, order = tree_map_only(Tensor, lambda x: x.to(q.device), (masking, order))
     if order is not None:
         q, k, v = (tensor.index_select(0, order) for tensor in (q, k, v))
@@ -101,7 +102,7 @@ def _attend(
     )
     if order is not None:
         out = torch.empty_like(out).index_copy(0, order, out)
-    return out.view(batch, seq_q, heads, value.size(-1)), None
+    return out.view(batch, seq_q, heads, head_v), None
 
 
 def _attend_paged(
