@@ -61,11 +61,11 @@ double time_with_splits(const Target& target, const Params& params, const Kernel
   };
   // Works of many lengths fill each other's gaps, and equal ones run in waves.
   const double waves = 1.0 * row_tiles(target, params, kernel) * splits / target.multiprocessors;
+  const double longest = whole_tiles(most);
+  const double typical = clamped(mean / splits + kernel.columns / 2 + fixed_columns,
+                                 kernel.columns + fixed_columns, longest);
   const double computing =
-      mean > 0.9 * most
-          ? std::ceil(waves) * work_time(whole_tiles(most))
-          : larger(waves * work_time(mean / splits + kernel.columns / 2 + fixed_columns),
-                   work_time(whole_tiles(most)));
+      work_time(mean > 0.9 * most ? std::ceil(waves) * longest : larger(waves * typical, longest));
   const double keys = problem.batch * smaller(most, mean_length(problem.kv, problem.batch));
   const double reading = 2.0 * width * keys * problem.kv_heads / kMemoryRate;
   const double queries = problem.batch * mean_length(problem.q, problem.batch) * problem.heads;

@@ -107,8 +107,9 @@ CatalogueEntry* hopper_decoding_kernel(const Call& call, const Params& params) {
   }
   if (params.inputs.page_table) return kernel;
   const Kernel* ordinary = best_that_fits(call, params, Pass::kForward, Family::kSm90);
+  // The model is too rough to leave the ordinary forward for a small gain.
   const bool pays =
-      estimated_time(target, params, *kernel) < estimated_time(target, params, *ordinary);
+      estimated_time(target, params, *kernel) < 0.85 * estimated_time(target, params, *ordinary);
   return pays ? kernel : nullptr;
 }
 
