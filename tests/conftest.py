@@ -20,6 +20,10 @@ settings.register_profile(
 )
 settings.load_profile("te_attn")
 
+# Megatron-Core 0.16 cannot be imported without this function, which torch 2.16 removed.
+if not hasattr(torch.jit, "script"):
+    sys.modules["megatron"] = None
+
 
 def pytest_configure(config):
     watchdog.terminal = os.dup(sys.__stderr__.fileno())

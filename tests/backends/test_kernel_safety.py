@@ -1,5 +1,6 @@
 """Leaks between sequences, races, and scheduling: the faults that tiled kernels are prone to."""
 
+import gc
 from random import Random
 
 import pytest
@@ -169,6 +170,7 @@ def test_empty_sequences_take_next_to_no_scratch(target, much_gpu_memory):
     def peak_bytes(entries):
         starts = (2048 * torch.arange(entries, device="cuda")).clamp(max=len(q)).int()
         lengths = {"cu_seqlens_q": starts, "cu_seqlens_kv": starts}
+        gc.collect()  # an earlier test's tensors must not be freed meanwhile
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
         with target.active(deterministic=True):
