@@ -183,10 +183,10 @@ def test_the_chosen_cudnn_headers_come_before_the_toolkits(tree):
     ],
 )
 def test_a_build_serves_the_gpus_that_run_its_code(monkeypatch, binary, ptx, cuda_version, served):
-    build = SimpleNamespace(binary=binary, ptx=ptx, cuda_version=cuda_version)
+    build = SimpleNamespace(binary=binary, ptx=ptx, cuda_version=cuda_version, parts=["unfused"])
     monkeypatch.setattr(extension, "_C", SimpleNamespace(build=build))
     archs = (75, 80, 86, 87, 89, 90, 100, 101, 103, 120)
-    assert [arch for arch in archs if extension._parts_with_code_for(arch)] == served
+    assert [arch for arch in archs if extension.built_parts(arch)] == served
 
 
 @pytest.mark.parametrize(
