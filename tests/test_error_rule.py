@@ -97,7 +97,9 @@ def test_a_dropped_tile_fails(values):
     case = Case(128, 4096, 1, 2, 1, values=values)
     rule, _ = judged(case)
     skipped = torch.zeros(case.shape("bhqk"), dtype=torch.bool)
-    skipped[0, 1, 64:, 1024:1088] = True
+    # Large scores leave most tiles with no weight at all, so drop one that holds a row's top key.
+    top_key = (rule.data.k[0, :, 0].float() @ rule.data.q[0, 64, 1].float()).argmax()
+    skipped[0, 1, 64:] = torch.arange(case.seq_kv) // 64 == top_key // 64
     assert blamed(rule, emulate(case, rule.data, skipped=skipped)) >= {"out", "dv"}
 
 
