@@ -1,0 +1,1 @@
+"""A traced score function as plain data, and its translation to C++."""
