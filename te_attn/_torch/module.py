@@ -23,12 +23,7 @@ from te_attn._torch.layer import check_layer_call
 from te_attn._torch.op.attend import attend, attend_checked, check_only
 from te_attn._torch.op.steps import draw_seed
 from te_attn._torch.parallel.attend import attend_sharded, shard_count
-from te_attn._torch.policies import (
-    DISPATCHES,
-    attend_by_policy,
-    check_policy_call,
-    refuse_beside_policies,
-)
+from te_attn._torch.policies import DISPATCHES, attend_by_policy, check_policy_call
 from te_attn._torch.selection.record import Record
 from te_attn._torch.symbolic import Traced
 from te_attn._torch.warn import warn
@@ -225,8 +220,10 @@ class DotProductAttention(torch.nn.Module):
             _refuse_missing_features(*unsupported, score_mod_tensors, score_mod_bprop_tensors)
         if thd_attention_policy_dispatch != "auto":
             choice("thd_attention_policy_dispatch", thd_attention_policy_dispatch, DISPATCHES)
+        qkv_format = self.qkv_format if qkv_format is None else qkv_format
         if thd_attention_policies is not None:
-            refuse_beside_policies(
+            check_policy_call(
+                qkv_format,
                 attn_mask_type=attn_mask_type,
                 window_size=window_size,
                 attention_mask=attention_mask,
@@ -237,7 +234,6 @@ class DotProductAttention(torch.nn.Module):
             window_size = self.window_size
         if bottom_right_diagonal is None:
             bottom_right_diagonal = self.bottom_right_diagonal
-        qkv_format = self.qkv_format if qkv_format is None else qkv_format
         scalars = {
             "qkv_format": qkv_format,
             "attn_mask_type": self.attn_mask_type if attn_mask_type is None else attn_mask_type,
@@ -296,11 +292,11 @@ class DotProductAttention(torch.nn.Module):
     def _attend_with_state(self, scalars: Any, tensors: Any, cache: Any, policies: Any) -> Any:
         """For calls with a key-value cache, policies, other ranks or a tracker's random state."""
         shards = 1 if self.cp_group is None else shard_count(self.cp_group)
-        if policies is not None:
-            check_policy_call(scalars["qkv_format"], self.cp_group if shards > 1 else None)
+        if shards > 1 and policies is not None:
+            raise ValueError("cp_group is set; expected None with thd_attention_policies")
+        if shards > 1 and cache is not None:
+            raise ValueError("inference_params is set; expected no cp_group")
         if cache is not None:
-            if shards > 1:
-                raise ValueError("inference_params is set; expected no cp_group")
             if not isinstance(cache, InferenceParams):
                 raise TypeError(
                     f"inference_params is {cache!r}; expected a te_attn.InferenceParams"

@@ -16,7 +16,8 @@ from torch import Tensor
 from te_attn._core.operands import Operands, Rows, row_operands
 from te_attn._core.options import FORMATS, Options
 from te_attn._torch.arguments import options as check
-from te_attn._torch.arguments.scalars import choice, tensor
+from te_attn._torch.arguments.rows import integers
+from te_attn._torch.arguments.scalars import choice
 from te_attn._torch.op.attend import attend_checked
 from te_attn._torch.op.steps import draw_seed
 from te_attn._torch.selection.choices import current_settings
@@ -31,16 +32,12 @@ _OPTIONAL_KEYS = {"bottom_right_diagonal"}
 _Mask = tuple[str, tuple[int, int], bool]  # the `mask_type`, `window` and `bottom_right` of Options
 
 
-def refuse_beside_policies(**arguments: object) -> None:
-    for name, value in arguments.items():
+def check_policy_call(qkv_format: object, **excluded: object) -> None:
+    for name, value in excluded.items():
         if value is not None:
             raise ValueError(f"{name} is set; expected None with {_NAME}")
-
-
-def check_policy_call(qkv_format: object, cp_group: object) -> None:
     if choice("qkv_format", qkv_format, FORMATS) != "thd":
         raise ValueError(f"qkv_format is {qkv_format!r}; expected 'thd' with {_NAME}")
-    refuse_beside_policies(cp_group=cp_group)
 
 
 def attend_by_policy(
@@ -86,7 +83,9 @@ def _read(policies: Any, bottom_right: bool) -> dict[_Mask, list[Tensor]]:
                 f"{name} has the keys {list(policy)}; expected sequence_ids, mask_type and "
                 "window_size, and optionally bottom_right_diagonal"
             )
-        ids = _read_ids(f"{name}['sequence_ids']", policy["sequence_ids"])
+        ids = integers(f"{name}['sequence_ids']", policy["sequence_ids"])
+        if ids.dim() != 1:
+            raise ValueError(f"{name}['sequence_ids'] has shape {[*ids.shape]}; expected one axis")
         ids_by_mask.setdefault(_read_mask(name, policy, bottom_right), []).append(ids)
     return ids_by_mask
 
@@ -103,15 +102,6 @@ def _read_mask(name: str, policy: Mapping[str, Any], bottom_right: bool) -> _Mas
     if warning:
         warn(warning)
     return mask_type, window, diagonal
-
-
-def _read_ids(name: str, value: object) -> Tensor:
-    ids = tensor(name, value)
-    if ids.dtype not in (torch.int32, torch.int64):
-        raise TypeError(f"{name} is {ids.dtype}; expected torch.int32 or torch.int64")
-    if ids.dim() != 1:
-        raise ValueError(f"{name} has shape {list(ids.shape)}; expected one axis")
-    return ids
 
 
 def _check_ids(all_ids: list[Tensor], batch: int) -> None:

@@ -31,7 +31,5 @@ class Traced(Exception):
 
 def find_tracer(values: Iterable[object]) -> Any:
     """That of the first proxy, or None."""
-    for value in values:
-        if isinstance(value, Proxy):
-            return value.tracer
-    return None
+    tracers = [value.tracer for value in values if isinstance(value, Proxy)]
+    return tracers[0] if tracers else None

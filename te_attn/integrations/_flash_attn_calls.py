@@ -13,7 +13,7 @@ from torch.nn.functional import pad
 from te_attn._core.operands import Operands
 from te_attn._core.options import Options
 from te_attn._torch.arguments.call import Checked, check_call
-from te_attn._torch.arguments.rows import cumulative
+from te_attn._torch.arguments.rows import cumulative, integers
 from te_attn._torch.arguments.scalars import tensor
 from te_attn._torch.op.attend import attend_checked, check_only
 from te_attn.integrations._band import CAUSAL, Band
@@ -60,9 +60,7 @@ def as_flash_attn_lse(lse: Tensor) -> Tensor:
 
 def indices(name: str, value: object, shape: tuple[int, ...], device: torch.device) -> Tensor:
     """A checked int32 tensor. -1 in `shape` allows any size."""
-    checked = tensor(name, value, device)
-    if checked.dtype not in (torch.int32, torch.int64):
-        raise TypeError(f"{name} is {checked.dtype}; expected torch.int32 or torch.int64")
+    checked = integers(name, value, device)
     sizes = zip(checked.shape, shape, strict=True)
     if checked.dim() != len(shape) or any(wanted not in (-1, size) for size, wanted in sizes):
         expected = ", ".join("any" if size == -1 else str(size) for size in shape)

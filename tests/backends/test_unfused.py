@@ -8,7 +8,8 @@ from harness import Case, check, packed, targets
 from te_attn._core.operands import Inputs, Outputs, Rows
 from te_attn._core.options import Options
 from te_attn._torch.backends.unfused import passes, tiling
-from te_attn._torch.op import views
+from te_attn._torch.op import layout, views
+from te_attn._torch.op.attend import attend_checked
 from te_attn._torch.op.steps import draw_seed
 
 pytestmark = targets.on([targets.UNFUSED_CPU, targets.UNFUSED_GPU])
@@ -170,7 +171,8 @@ def test_formats_may_differ(target, q_format, kv_format):
         inputs = inputs._replace(k=k, v=v, page_table=table)
 
     def results(inputs, options):
-        out = views.differentiable(inputs, options)[0].reshape(q.shape)
+        out = attend_checked(layout.as_operands(inputs, options), options)[0]
+        out = layout.split_heads(out, inputs, options.q_format).reshape(q.shape)
         return out, torch.autograd.grad(out.square().sum(), (q, kv))
 
     mixed = options._replace(q_format=q_format, kv_format=kv_format)

@@ -6,7 +6,6 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import lru_cache
 from typing import NamedTuple
 
 from te_attn._core.rules import BACKENDS
@@ -38,12 +37,7 @@ class Settings(NamedTuple):
 
 def read_settings(forced: str | None) -> Settings:
     """What the environment asks for at this moment."""
-    return _parse(forced, tuple(map(os.environ.get, _DEFAULTS)))
-
-
-@lru_cache(maxsize=64)
-def _parse(forced: str | None, values: tuple[str | None, ...]) -> Settings:
-    number = {name: _integer(name, value) for name, value in zip(_DEFAULTS, values, strict=True)}
+    number = {name: _integer(name) for name in _DEFAULTS}
     return Settings(
         forced=forced,
         disabled=frozenset(name for name, variable in SWITCHES.items() if not number[variable]),
@@ -54,8 +48,8 @@ def _parse(forced: str | None, values: tuple[str | None, ...]) -> Settings:
     )
 
 
-def _integer(name: str, value: str | None) -> int:
-    if not value:
+def _integer(name: str) -> int:
+    if not (value := os.environ.get(name)):
         return _DEFAULTS[name]
     try:
         return int(value)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -20,10 +20,10 @@ from te_attn._torch.arguments.scalars import choice, integer, is_known
 class Checked(NamedTuple):
     """A valid call. Checks hand on the caller's own tensors, so that the cache can skip them."""
 
-    operands: Operands
     options: Options
-    changes: dict[str, Callable[[Any], Tensor]]  # by operand: a function to apply at every call
-    warnings: list[str]
+    operands: Operands
+    changes: Mapping[str, Callable[[Any], Tensor]] = {}  # by operand: applied at every call
+    warnings: Sequence[str] = ()
     sizes: Any = None
 
 
@@ -119,7 +119,7 @@ def check_arguments(
         page_table=page_table,
         **row_operands(q_rows, kv_rows),
     )
-    return Checked(operands, options, autocast_changes(q=q, k=k, v=v), warnings, sizes)
+    return Checked(options, operands, autocast_changes(q=q, k=k, v=v), warnings, sizes)
 
 
 def _refuse_beside_a_cache(q_rows: Rows, kv_rows: Rows, sizes: Sizes, options: Options) -> None:

@@ -64,6 +64,13 @@ def boolean(name: str, value: object, device: torch.device | None) -> Tensor:
     return mask
 
 
+def integers(name: str, value: object, device: torch.device | None = None) -> Tensor:
+    checked = tensor(name, value, device)
+    if checked.dtype not in (torch.int32, torch.int64):
+        raise TypeError(f"{name} is {checked.dtype}; expected torch.int32 or torch.int64")
+    return checked
+
+
 def _padding(name: str, value: Any, batch: int, length: int, device: torch.device) -> Tensor | None:
     if value is None:
         return None
@@ -79,9 +86,7 @@ def _padding(name: str, value: Any, batch: int, length: int, device: torch.devic
 
 
 def cumulative(name: str, value: object, batch: int | None) -> Tensor:
-    lengths = tensor(name, value)
-    if lengths.dtype not in (torch.int32, torch.int64):
-        raise TypeError(f"{name} is {lengths.dtype}; expected torch.int32 or torch.int64")
+    lengths = integers(name, value)
     shape = lengths.shape
     if len(shape) != 1 or shape[0] == 0 or (batch is not None and shape[0] != batch + 1):
         expected = "[batch + 1]" if batch is None else f"[{batch + 1}], one more than the batch"

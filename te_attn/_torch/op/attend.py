@@ -77,11 +77,7 @@ def check_only(
 
 def attend_checked(operands: Operands, options: Options, record: Record | None = None) -> Result:
     """For callers that have built valid operands themselves."""
-    return attend(_as_checked, options, operands, options.kv_format == "bshd", record)
-
-
-def _as_checked(options: Options, operands: Operands) -> Checked:
-    return Checked(operands, options, {}, [])
+    return attend(Checked, options, operands, options.kv_format == "bshd", record)
 
 
 def _attend_anew(checked: Checked, key: Any, found: Any, key_axis: int, record: Any) -> Result:
@@ -96,10 +92,10 @@ def _attend_anew(checked: Checked, key: Any, found: Any, key_axis: int, record: 
     is_eager = not is_transformed and not _needs_dispatcher(operands)
     supplies = steps.supplies(operands, options, is_eager, any(needs))
     operands = Operands(*steps.take(supplies, operands))
-    if is_transformed:
-        return _result(*higher_order.attend_transformed(operands, options, record))
     if not is_eager:
-        return _result(*library.call_op(operands, options, needs, record))
+        run = higher_order.attend_transformed if is_transformed else library.call_op
+        out, lse, row_max = run(operands, options, needs, record)
+        return out, lse, max_logit(row_max, out.dtype) if options.return_max_logit else None
 
     plan = plan_forward(operands, options, needs)
     # The key does not say whether a tensor has a tangent, nor which call is being rerun.
@@ -114,10 +110,6 @@ def _run(plan: Plan, operands: Sequence[Any], record: Record | None) -> Result:
     out, lse, _, row_max = eager.run(plan, operands) if plan.needs_grad else plan.run(operands)
     if record is not None:
         plan.report(record, operands)
-    return (out, lse, None) if row_max is None else _result(out, lse, row_max)
-
-
-def _result(out: Tensor, lse: Tensor, row_max: Tensor | None) -> Result:
     return out, lse, None if row_max is None else max_logit(row_max, out.dtype)
 
 

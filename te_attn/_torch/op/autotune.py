@@ -33,17 +33,18 @@ def tuned_choice(
 ) -> Selection:
     """The choice after tuning. It reuses the call's seed, so the generator does not advance."""
     problem, device = selection.problem, operands.q.device
-    if not awaits_tuning(selection):
-        return selection
-    if in_backward() or (operands.q.is_cuda and torch.cuda.is_current_stream_capturing()):
+    is_capturing = operands.q.is_cuda and torch.cuda.is_current_stream_capturing()
+    if not awaits_tuning(selection) or in_backward() or is_capturing:
         return selection
     description, names = devices.describe(device), _candidates(problem, selection.eligible)
     with _lock:
         known = tuning.recall(problem, description, reread=True)
         if not ranking.covers(known, names):
-            choices = [replace(selection, backend=name) for name in names]
-            timings = _time_all(choices, operands, options)
-            tuning.store(problem, description, {**known, **timings})
+            timings = dict(known) | dict.fromkeys(names)
+            for name in names * _ROUNDS:
+                time = _time(replace(selection, backend=name), operands, options)
+                timings[name] = min(filter(None, (timings[name], time)), default=None)
+            tuning.store(problem, description, timings)
         revise()
     return choose(problem, device, settings)
 
@@ -62,14 +63,6 @@ def awaits_tuning(selection: Selection) -> bool:
 def _candidates(problem: Problem, eligible: tuple[str, ...]) -> list[str]:
     is_small = count_scores(problem) <= _MOST_UNFUSED_SCORES
     return [name for name in eligible if name != "unfused" or is_small]
-
-
-def _time_all(choices: list[Selection], operands: Operands, options: Options) -> ranking.Timings:
-    rounds = [[_time(choice, operands, options) for choice in choices] for _ in range(_ROUNDS)]
-    return {
-        choice.backend: min(filter(None, times), default=None)
-        for choice, *times in zip(choices, *rounds, strict=True)
-    }
 
 
 def _time(choice: Selection, operands: Operands, options: Options) -> float | None:

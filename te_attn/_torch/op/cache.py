@@ -34,8 +34,7 @@ entries = choices.plans
 def _key_reader(saved_count: int) -> Callable[[Hashable, Any, Any, int], tuple[Key, Any]]:
     """csrc/bindings/cache_key.h describes the result."""
     if make := extension.part("key_reader"):
-        holders = {PreparedMask: PreparedMask._open}
-        return make(ORDINARY, _IS_LAZY, holders, saved_count)
+        return make(ORDINARY, _IS_LAZY, {PreparedMask: PreparedMask._open}, saved_count)
     return lambda *_: (NO_KEY, None)
 
 

@@ -32,10 +32,8 @@ _AXES = {
     "slopes": Axes(-2, -1),
     "q_padding": Axes(batch=0),
     "kv_padding": Axes(batch=0),
-    "q_cu_seqlens": Axes(),  # these are sliced here, as neighbouring ranks share an entry
-    "kv_cu_seqlens": Axes(),
-    "q_starts": Axes(),
-    "kv_starts": Axes(),
+    # These are sliced here, as neighbouring ranks share an entry.
+    **dict.fromkeys(("q_cu_seqlens", "kv_cu_seqlens", "q_starts", "kv_starts"), Axes()),
 }
 
 
@@ -88,23 +86,15 @@ class _Split:
         self.mesh = q.device_mesh
         self.divides = [_divided_by(placement, q.dim(), axes) for placement in q.placements]
 
-    def _check_even(self, name: str, what: str, size: int) -> None:
-        if size % self._ranks(what):
-            raise ValueError(
-                f"{name} has {size} along its {what}; "
-                f"expected a multiple of the {self._ranks(what)} ranks that divide that axis"
-            )
-
-    def _ranks(self, what: str) -> int:
-        return math.prod([self.mesh.size(d) for d, each in enumerate(self.divides) if each == what])
+    def _dividing(self, what: str) -> list[int]:
+        return [dim for dim, each in enumerate(self.divides) if each == what]
 
     def share(self, what: str, size: int) -> tuple[int, int]:
         """Where this rank's share starts, and its size."""
         start = 0
-        for dim, each in enumerate(self.divides):
-            if each == what:
-                size //= self.mesh.size(dim)
-                start += size * self.mesh.get_local_rank(dim)
+        for dim in self._dividing(what):
+            size //= self.mesh.size(dim)
+            start += size * self.mesh.get_local_rank(dim)
         return start, size
 
     def local(self, name: str, tensor: Tensor, axes: Axes) -> Tensor:
@@ -113,15 +103,19 @@ class _Split:
             tensor = DTensor.from_local(tensor, self.mesh, [Replicate()] * self.mesh.ndim)
         if tensor.device_mesh != self.mesh:
             raise ValueError(f"{name} is on {tensor.device_mesh}; expected q's mesh, {self.mesh}")
-        own: list[int | None] = []
+        own: dict[str, int] = {}
         for what, axis in zip(Axes._fields, axes, strict=True):
             if axis is None or -axis > tensor.dim() or (tensor.shape[axis] == 1 and name != "q"):
-                own.append(None)
-            else:
-                self._check_even(name, what, tensor.shape[axis])
-                own.append(axis % tensor.dim())
-        placed = tensor.redistribute(self.mesh, self._placements(Axes(*own), Replicate()))
-        return placed.to_local(grad_placements=self._placements(Axes(*own), Partial()))
+                continue
+            ranks = math.prod([self.mesh.size(dim) for dim in self._dividing(what)])
+            if tensor.shape[axis] % ranks:
+                raise ValueError(
+                    f"{name} has {tensor.shape[axis]} along its {what}; "
+                    f"expected a multiple of the {ranks} ranks that divide that axis"
+                )
+            own[what] = axis % tensor.dim()
+        placed = tensor.redistribute(self.mesh, self._placements(Axes(**own), Replicate()))
+        return placed.to_local(grad_placements=self._placements(Axes(**own), Partial()))
 
     def joined(self, local: Tensor, axes: Axes, otherwise: Placement | None = None) -> Tensor:
         return DTensor.from_local(local, self.mesh, self._placements(axes, otherwise))

@@ -5,49 +5,33 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
-from te_attn._core.operands import Operands, Rows
+from te_attn._core.operands import Inputs
 from te_attn._core.options import Options
 from te_attn._torch.op import layout
 from te_attn._torch.op.cache import are_plain
 from te_attn._torch.op.schema import Schema
 
 
-def register(forward: Schema, backward: Schema) -> None:
-    def count_forward(*arguments: Any, **_: Any) -> int:
-        like_scores, like_output = _products(*forward.read(arguments)[:2])
-        return like_scores + like_output
+def register(names: list[str], schema: Schema, products: tuple[int, int]) -> None:
+    """The ops take so many `products` over the keys' head size, and so many over the values'."""
 
-    def count_backward(*arguments: Any, **_: Any) -> int:
-        like_scores, like_output = _products(*backward.read(arguments)[:2])
-        return 3 * like_scores + 2 * like_output  # the scores again, dq and dk; dp and dv
-
-    ops = torch.ops.te_attn
-    register_flop_formula([ops.attention, ops.inference], get_raw=True)(count_forward)
-    register_flop_formula(ops.attention_backward, get_raw=True)(count_backward)
+    @register_flop_formula([getattr(torch.ops.te_attn, name) for name in names], get_raw=True)
+    def count(*arguments: Any, **_: Any) -> int:
+        operands, options, _own = schema.read(arguments)
+        inputs = layout.canonical(operands, options)
+        per_score = 2 * (products[0] * inputs.k.shape[3] + products[1] * inputs.v.shape[3])
+        return per_score * inputs.q.shape[2] * _scores_per_head(inputs, options)
 
 
-def _products(operands: Operands, options: Options) -> tuple[int, int]:
-    """The operations of the product that gives the scores, and of that which gives the output."""
-    inputs = layout.canonical(operands, options)
-    batch, seq_q, heads, head_qk = inputs.q.shape
-    seq_kv = inputs.k.shape[1]
+def _scores_per_head(inputs: Inputs, options: Options) -> int:
+    (batch, seq_q), seq_kv = inputs.q.shape[:2], inputs.k.shape[1]
     if options.kv_format == "paged":
         seq_kv *= inputs.page_table.shape[1]
     if options.q_format != "thd":
-        scores = batch * seq_q * seq_kv
-    elif _can_read(inputs.q_rows.cu_seqlens):
-        scores = int((_lengths(inputs.q_rows) * _lengths(inputs.kv_rows)).sum())
-    else:  # an upper bound
-        scores = seq_q * (seq_kv if options.max_seqlen_kv is None else options.max_seqlen_kv)
-    return 2 * heads * scores * head_qk, 2 * heads * scores * inputs.v.shape[3]
-
-
-def _can_read(tensor: Tensor) -> bool:
-    return are_plain([tensor]) and not tensor.is_meta
-
-
-def _lengths(rows: Rows) -> Tensor:
-    return rows.cu_seqlens.long().diff()
+        return batch * seq_q * seq_kv
+    queries, keys = inputs.q_rows.cu_seqlens, inputs.kv_rows.cu_seqlens
+    if are_plain([queries]) and not queries.is_meta:
+        return int((queries.long().diff() * keys.long().diff()).sum())
+    return seq_q * (seq_kv if options.max_seqlen_kv is None else options.max_seqlen_kv)  # a bound

@@ -33,16 +33,13 @@ def is_transformed(operands: Operands) -> bool:
     )
 
 
-def attend_transformed(
-    operands: Operands, options: Options, record: Record | None
-) -> tuple[Tensor, Tensor, Tensor | None]:
-    """The output, the lse, and the row maxima if they are asked for."""
+def attend_transformed(operands: Operands, options: Options, _: Any, record: Record | None) -> Any:
+    """The output, the lse and the row maxima, as `library.call_op` gives them."""
     if not torch.compiler.is_compiling() and not operands.q.is_meta:
         selection = _choose_unfused(operands, options)
         if record is not None:
             record.latest = selection
-    out, lse, row_max = _composite(operands, options)
-    return out, lse, row_max if options.return_max_logit else None
+    return _composite(operands, options)
 
 
 def differentiate_backward(

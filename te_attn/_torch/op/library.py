@@ -41,12 +41,12 @@ _BACKWARD = Schema(
 
 
 def call_op(operands: Operands, options: Options, needs: Needs, record: Record | None) -> Any:
-    """The output, the lse, and the row maxima if they are asked for."""
+    """The output, the lse, and the row maxima, which are empty unless asked for."""
     key = None if record is None or not _keeps_records(operands.q) else record.key
     names_choice = any(needs) or options.dropout or key is not None
     op = torch.ops.te_attn.attention if names_choice else torch.ops.te_attn.inference
     out, lse, _, row_max, _ = op(*_FORWARD.write(operands, options, *needs, key))
-    return out, lse, row_max if options.return_max_logit else None
+    return out, lse, row_max
 
 
 def _keeps_records(q: Tensor) -> bool:
@@ -175,4 +175,5 @@ for _name, _names_choice in (("attention", True), ("inference", False)):
     _kernels = partial(_forward, _names_choice), partial(_fake_forward, _names_choice)
     _register(_name, _FORWARD, *_kernels, _save, _differentiate)
 _register("attention_backward", _BACKWARD, _backward, _fake_backward, _save_again, _derive_again)
-flops.register(_FORWARD, _BACKWARD)
+flops.register(["attention", "inference"], _FORWARD, (1, 1))
+flops.register(["attention_backward"], _BACKWARD, (3, 2))  # the scores again, dq and dk; dp and dv

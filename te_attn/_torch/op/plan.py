@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -76,6 +75,5 @@ class Plan:
 def _allocator(spec: Spec | None, device: torch.device) -> Callable[[], Any]:
     if spec is None:
         return type(None)
-    sizes = [size or 1 for size in spec.shape]
-    strides = tuple(math.prod(sizes[axis + 1 :]) for axis in range(len(sizes)))
+    strides = torch.empty(spec.shape, device="meta").stride()
     return partial(ALLOCATORS[device.type], spec.shape, strides, spec.dtype)

@@ -10,17 +10,9 @@ from te_attn._core.operands import Gradients, Inputs, Operands, Outputs
 from te_attn._core.options import Options
 from te_attn._core.selection.selector import Selection
 from te_attn._torch.op import layout
-from te_attn._torch.op.attend import Result, attend_checked
 from te_attn._torch.op.cache import are_plain
 from te_attn._torch.op.planning import Needs, plan_backward, plan_forward
 from te_attn._torch.op.steps import with_slopes
-from te_attn._torch.selection.record import Record
-
-
-def differentiable(inputs: Inputs, options: Options, record: Record | None = None) -> Result:
-    """Differentiable attention. It draws the seed unless one is given."""
-    out, lse, max_logit = attend_checked(layout.as_operands(inputs, options), options, record)
-    return layout.split_heads(out, inputs, options.q_format), lse, max_logit
 
 
 def forward(inputs: Inputs, options: Options, needs: Needs) -> tuple[Outputs, Selection]:

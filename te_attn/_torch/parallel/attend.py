@@ -11,8 +11,8 @@ from te_attn._core.operands import TABLE, Inputs, Operands
 from te_attn._core.options import Options
 from te_attn._torch.arguments.scalars import choice
 from te_attn._torch.internals import never_compiled
-from te_attn._torch.op import layout, views
-from te_attn._torch.op.attend import gradient_needs
+from te_attn._torch.op import layout
+from te_attn._torch.op.attend import attend_checked, gradient_needs
 from te_attn._torch.op.describe import describe_problem
 from te_attn._torch.op.higher_order import is_transformed
 from te_attn._torch.op.steps import draw_seed, with_slopes
@@ -67,7 +67,8 @@ def attend_sharded(
     if blocks:
         out, max_logit = attend_blockwise(inputs, blocks, route, record)
     else:
-        out, _, max_logit = views.differentiable(inputs, options, record)
+        out, _, max_logit = attend_checked(layout.as_operands(inputs, options), options, record)
+        out = layout.split_heads(out, inputs, options.q_format)
     if exchange:
         out, max_logit = exchange.collect(out, max_logit)
     return layout.merge_heads(out, options.q_format).contiguous(), None, max_logit

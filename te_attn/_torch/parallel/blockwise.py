@@ -14,7 +14,7 @@ from te_attn._torch.op.attend import gradient_needs, max_logit
 from te_attn._torch.parallel import order
 from te_attn._torch.parallel.blocks import Blocks, half, shard_of
 from te_attn._torch.parallel.merge import Merge
-from te_attn._torch.parallel.routes import AllGather, Ring, Shares
+from te_attn._torch.parallel.routes import AllGather, Ring, Shares, wide_zeros
 from te_attn._torch.selection.record import Record
 
 
@@ -88,7 +88,7 @@ class _Blockwise(torch.autograd.Function):
         statistics = (early_lse, early_residual), (late_lse, late_residual)
         inputs = nest(tensors)
         wanted = (inputs.q, inputs.bias if needs_bias_grad else None, inputs.sink)
-        dq, dbias, dsink = (None if like is None else _wide_zeros(like) for like in wanted)
+        dq, dbias, dsink = (None if like is None else wide_zeros(like) for like in wanted)
         backends = iter(ctx.backends)
 
         def steps() -> Iterator[tuple[int, Shares]]:
@@ -113,7 +113,3 @@ class _Blockwise(torch.autograd.Function):
         # Autograd rounds each of these to its input's dtype.
         dk, dv = route.sums(steps(), inputs.k, inputs.v)
         return None, *Operands(q=dq, k=dk, v=dv, bias=dbias, sink=dsink)
-
-
-def _wide_zeros(like: Tensor) -> Tensor:
-    return torch.zeros_like(like, dtype=layout.statistics_dtype(like.dtype))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 
-import torch
 from torch import Tensor
 
 from te_attn._torch.op.layout import statistics_dtype
@@ -33,7 +32,7 @@ class Ring:
         """The sums follow their shard one step behind, and so end at its owner."""
         arrival = None
         for _, shares in steps:
-            sums = arrival() if arrival else _zeros(like)
+            sums = arrival() if arrival else [wide_zeros(each) for each in like]
             _add(sums, shares)
             arrival = self.group.pass_on(sums)
         assert arrival is not None
@@ -52,15 +51,14 @@ class AllGather:
         yield from (pair for pair in enumerate(arrival()) if pair[0] != self.group.rank)
 
     def sums(self, steps: Iterable[tuple[int, Shares]], *like: Tensor) -> Sequence[Tensor]:
-        sums = _zeros(like, self.group.size)
+        sums = [wide_zeros(each, self.group.size) for each in like]
         for source, shares in steps:
             _add([whole[source] for whole in sums], shares)
         return [self.group.trade(whole).sum(0) for whole in sums]
 
 
-def _zeros(like: Sequence[Tensor], *leading: int) -> list[Tensor]:
-    dtype = statistics_dtype(like[0].dtype)
-    return [torch.zeros((*leading, *t.shape), dtype=dtype, device=t.device) for t in like]
+def wide_zeros(like: Tensor, *leading: int) -> Tensor:
+    return like.new_zeros((*leading, *like.shape), dtype=statistics_dtype(like.dtype))
 
 
 def _add(sums: Sequence[Tensor], shares: Shares) -> None:

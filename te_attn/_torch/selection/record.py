@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import uuid
+from collections.abc import Sequence
 from dataclasses import replace
 from weakref import WeakValueDictionary
 
@@ -53,7 +54,7 @@ def find_record(key: torch.Tensor | None) -> Record | None:
     return None if key is None else _records.get(int(key))
 
 
-def warn_once(messages: list[str], record: Record | None) -> None:
+def warn_once(messages: Sequence[str], record: Record | None) -> None:
     """Once for a module. The function leaves it to Python's filters."""
     for message in messages:
         if record is None or torch.compiler.is_compiling():
