@@ -14,6 +14,7 @@ from pathlib import Path
 from build_support import BuildError
 from build_support.config import Config
 from build_support.dependencies import keep, keep_toolkit
+from build_support.kernel_headers import write_kernel_headers
 from build_support.ptxas import find_faults
 from build_support.toolkit import TESTED_CUDA, Toolkit, find_toolkit, nvcc_command
 from build_support.units import Planner, Unit
@@ -51,6 +52,7 @@ def build_extension(config: Config) -> Path:
     script = config.root / planner.host_folder / "build.ninja"
     script.parent.mkdir(parents=True, exist_ok=True)
     script.write_text(_ninja_script(planner, units, library))
+    write_kernel_headers(config.root, planner.cuda_folder)
 
     archs = ", ".join(f"sm{target.arch}" for target in config.targets) or "the CPU alone"
     print(f"te_attn: building {', '.join(planner.built_parts())} for {archs}", flush=True)

@@ -22,6 +22,7 @@ class Config:
     targets: tuple[Target, ...] = ()  # empty for a build for the CPU alone
     wanted_parts: tuple[str, ...] = tuple(PART_FOLDERS)
     wanted_kernels: tuple[str, ...] = ()  # of flash's instances, such as "bf16.d128"; empty for all
+    builds_kernels: bool = True  # or else all the attention kernels are left to NVRTC
     as_sm80: bool = False  # Hopper gets the code that Ampere would, so that it can be tested there
     driver: Driver | None = None
     cxx: tuple[str, ...] = ()  # empty leaves the system's compiler, and nvcc its own choice
@@ -44,6 +45,7 @@ class Config:
             targets=parse_arch_list(environ.get("TORCH_CUDA_ARCH_LIST", "")) or present,
             wanted_parts=_parse_parts(environ.get("TE_ATTN_BUILD_PARTS", "")),
             wanted_kernels=_names(environ.get("TE_ATTN_BUILD_KERNELS", "")),
+            builds_kernels=environ.get("TE_ATTN_BUILD_AHEAD") != "0",
             as_sm80=environ.get("TE_ATTN_BUILD_AS_SM80") == "1",
             driver=driver,
             cxx=tuple(shlex.split(environ.get("CXX", ""))),

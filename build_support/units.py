@@ -160,7 +160,7 @@ class Planner:
         gencodes = self._gencodes(self.config.tensor_core_targets)
         families = ["-DTE_ATTN_WITH_SM90"] * bool(self.hopper_sources)
         for source in self.config.sources("flash", "*.cpp"):
-            yield self._host(source, *families)
+            yield self._host(source, *families, f"-I{self.cuda_folder}")
         for source in self.config.sources("flash/support", "*.cu"):
             yield self._cuda(source, *gencodes)
         for source in self.config.sources("flash/sm80", "*.cu"):
@@ -181,6 +181,7 @@ class Planner:
         if not source.stem.endswith("_kernels"):
             yield self._cuda(source, *flags)
             return
+        flags += ("-DTE_ATTN_BUILD_NO_KERNELS",) * (not self.config.builds_kernels)
         family, is_forward = source.parent.name, source.stem == "forward_kernels"
         sizes = HEAD_SIZES[family] + FORWARD_ONLY_HEAD_SIZES[family] * is_forward
         for dtype, element in ELEMENTS.items():

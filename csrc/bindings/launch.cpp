@@ -8,10 +8,6 @@ namespace {
 
 constexpr int kWhole = -1;
 
-int element_bytes(DType dtype) {
-  return dtype == DType::kFloat64 ? 8 : dtype == DType::kFloat32 ? 4 : 2;
-}
-
 // With axes of size 1 put in front, to make `rank` in all. Axis `skipped` is left out.
 Tensor view_of(const Layout& layout, int rank, int skipped = kWhole) {
   int target = rank - layout.rank + (skipped != kWhole);

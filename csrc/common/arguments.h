@@ -9,6 +9,10 @@ namespace te_attn {
 
 enum class DType { kFloat16, kBFloat16, kFloat32, kFloat64 };
 
+TE_HOST_DEVICE constexpr int element_bytes(DType dtype) {
+  return dtype == DType::kFloat64 ? 8 : dtype == DType::kFloat32 ? 4 : 2;
+}
+
 // A tensor of up to four axes, or nothing. Strides count elements, and are 0 on an axis of size 1,
 // so indexing broadcasts.
 struct Tensor {
@@ -44,7 +48,8 @@ struct Problem {
   bool bottom_right = false;
   double scale = 1, bias_scale = 1, softcap = 0, dropout = 0;
   int head_offset = 0, batch_offset = 0;
-  bool deterministic = false;
+  bool deterministic = false, precise = false, batch_invariant = false, fp8 = false;
+  int dropout_step = 1;  // 0 gives all sequences and heads one dropout pattern
 };
 
 struct Rows {
@@ -58,14 +63,23 @@ struct Inputs {
   Tensor q, k, v;
   Rows q_rows, kv_rows;
   Tensor bias, mask, packed_mask, slopes, sink, seed, page_table;
+  Tensor q_descale, k_descale, v_descale;
+  Tensor mask_blocks, mask_bits, mask_order;
 };
 
 struct Outputs {
-  Tensor out, lse, lse_residual, row_max;
+  Tensor out, lse, lse_residual, row_max, out_residual;
 };
 
 struct Gradients {
   Tensor dq, dk, dv, dbias, dsink;
+};
+
+// What a score function reads, and the float32 sums of those that have a gradient.
+constexpr int kMaxCaptured = 8;
+struct CapturedTensors {
+  Tensor values[kMaxCaptured];
+  void* gradients[kMaxCaptured] = {};
 };
 
 // All the tensors of one pass.
@@ -74,6 +88,7 @@ struct Tensors {
   Outputs outputs;
   Tensor dout, dlse;  // these and the gradients are for a backward
   Gradients gradients;
+  CapturedTensors captured;
 };
 
 }  // namespace te_attn

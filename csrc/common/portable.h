@@ -16,7 +16,11 @@ namespace te_attn {
 
 constexpr float kLog2E = 1.4426950408889634f;
 constexpr float kLn2 = 0.6931471805599453f;
+#ifdef __CUDACC_RTC__
+constexpr float kInfinity = __builtin_bit_cast(float, 0x7F800000u);
+#else
 constexpr float kInfinity = __builtin_huge_valf();
+#endif
 
 template <typename T>
 TE_HOST_DEVICE constexpr T smaller(T a, T b) {

@@ -7,31 +7,32 @@
 namespace te_attn::flash {
 namespace {
 
-constexpr int kChunk = 8;  // elements in the 16 bytes that the kernels move at a time
+constexpr int kChunkBytes = 16;  // that the kernels move at a time
+constexpr int kWidthStep = 8;    // of a row, in elements
 constexpr int kWidestValues = 256;
 
-bool has_aligned_rows(const Tensor& matrix) {
-  const int64_t counts = matrix.stride[0] | matrix.stride[1] | matrix.stride[2] | matrix.size[3];
-  return matrix.stride[3] == 1 && counts % kChunk == 0 &&
-         reinterpret_cast<uintptr_t>(matrix.data) % 16 == 0;
+bool has_aligned_rows(const Tensor& matrix, DType dtype) {
+  const int64_t strides = matrix.stride[0] | matrix.stride[1] | matrix.stride[2];
+  const uintptr_t bytes = strides * element_bytes(dtype) | reinterpret_cast<uintptr_t>(matrix.data);
+  return matrix.stride[3] == 1 && matrix.size[3] % kWidthStep == 0 && bytes % kChunkBytes == 0;
 }
 
 // The matrix itself if the kernels can use it, or else scratch with rows padded to whole chunks.
-Tensor writable(const Call& call, const Tensor& matrix) {
-  if (has_aligned_rows(matrix)) return matrix;
+Tensor writable(const Call& call, const Tensor& matrix, DType dtype) {
+  if (has_aligned_rows(matrix, dtype)) return matrix;
   Tensor padded = matrix;
-  padded.size[3] = round_up(matrix.size[3], kChunk);
-  padded.data = call.allocate<uint16_t>(make_contiguous(padded));
+  padded.size[3] = round_up(matrix.size[3], kWidthStep);
+  padded.data = call.allocate<uint8_t>(make_contiguous(padded) * element_bytes(dtype));
   return padded;
 }
 
-void copy_if_apart(const Call& call, const Tensor& source, const Tensor& target) {
-  if (source.data != target.data) copy_rows(call, source, target);
+void copy_if_apart(const Call& call, const Tensor& source, const Tensor& target, DType dtype) {
+  if (source.data != target.data) copy_rows(call, source, target, dtype);
 }
 
-Tensor readable(const Call& call, const Tensor& matrix) {
-  const Tensor usable = writable(call, matrix);
-  copy_if_apart(call, matrix, usable);
+Tensor readable(const Call& call, const Tensor& matrix, DType dtype) {
+  const Tensor usable = writable(call, matrix, dtype);
+  copy_if_apart(call, matrix, usable, dtype);
   return usable;
 }
 
@@ -50,22 +51,27 @@ void forward_by_parts_of_v(const Call& call, const Problem& problem, const Tenso
 }
 
 void run_pass(const Call& call, const Problem& problem, const Tensors& given) {
+  const DType dtype = problem.dtype;
   Tensors used = given;
   for (Tensor* input : {&used.inputs.q, &used.inputs.k, &used.inputs.v}) {
-    *input = readable(call, *input);
+    *input = readable(call, *input, dtype);
   }
   if (!given.dout) {
-    used.outputs.out = writable(call, given.outputs.out);
+    used.outputs.out = writable(call, given.outputs.out, dtype);
     forward_by_parts_of_v(call, problem, used);
-    copy_if_apart(call, used.outputs.out, given.outputs.out);
+    copy_if_apart(call, used.outputs.out, given.outputs.out, dtype);
     return;
   }
-  used.outputs.out = readable(call, given.outputs.out);
-  used.dout = readable(call, given.dout);
+  used.outputs.out = readable(call, given.outputs.out, dtype);
+  used.dout = readable(call, given.dout, dtype);
   constexpr Tensor Gradients::* kMatrices[] = {&Gradients::dq, &Gradients::dk, &Gradients::dv};
-  for (auto which : kMatrices) used.gradients.*which = writable(call, given.gradients.*which);
+  for (auto which : kMatrices) {
+    used.gradients.*which = writable(call, given.gradients.*which, dtype);
+  }
   backward(call, problem, used);
-  for (auto which : kMatrices) copy_if_apart(call, used.gradients.*which, given.gradients.*which);
+  for (auto which : kMatrices) {
+    copy_if_apart(call, used.gradients.*which, given.gradients.*which, dtype);
+  }
 }
 
 }  // namespace
@@ -74,6 +80,15 @@ size_t workspace_bytes(const Target& target, const Problem& problem, const Tenso
   const Call call = Call::dry_run(target);
   run_pass(call, problem, tensors);
   return call.workspace_bytes();
+}
+
+std::vector<KernelInstance> uncompiled_kernels(const Target& target, const Problem& problem,
+                                               const Tensors& tensors) {
+  std::vector<KernelInstance> launches;
+  Call call = Call::dry_run(target);
+  call.run_time_launches = &launches;
+  run_pass(call, problem, tensors);
+  return launches.empty() ? launches : target.run_time->missing(launches);
 }
 
 void run(const Target& target, const Problem& problem, const Tensors& tensors, void* workspace,

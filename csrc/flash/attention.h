@@ -3,6 +3,7 @@
 #pragma once
 
 #include "flash/call.h"
+#include "flash/run_time.h"
 
 namespace te_attn::flash {
 
@@ -10,6 +11,11 @@ namespace te_attn::flash {
 // are null, and their remainders modulo 16.
 size_t workspace_bytes(const Target& target, const Problem& problem, const Tensors& tensors);
 
+// The kernels of a pass that must be compiled before it runs. This needs no GPU either.
+std::vector<KernelInstance> uncompiled_kernels(const Target& target, const Problem& problem,
+                                               const Tensors& tensors);
+
+// Throws NotCompiled if there are any. The pass may then be run again.
 void run(const Target& target, const Problem& problem, const Tensors& tensors, void* workspace,
          cudaStream_t stream);
 

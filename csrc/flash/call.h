@@ -3,10 +3,14 @@
 
 #include <cuda_runtime_api.h>
 
+#include <vector>
+
 #include "common/cuda_check.h"
 #include "flash/kernel.h"
 
 namespace te_attn::flash {
+
+class RunTimeKernels;
 
 // The device, and the choices that Python has made for it.
 struct Target {
@@ -21,6 +25,7 @@ struct Target {
   // are more blocks than heads, each head's queries.
   int key_parts = 1;
   int bias_batches = 1, bias_heads = 1;  // of the parts in which a bias's gradient is summed
+  RunTimeKernels* run_time = nullptr;    // null if only built kernels may be used
 };
 
 // Hands out scratch and launches kernels. A dry run does neither: it only counts the bytes.
@@ -31,6 +36,7 @@ class Call {
       : Call(target, reinterpret_cast<uintptr_t>(workspace), stream, false) {}
 
   const Target& target;
+  std::vector<KernelInstance>* run_time_launches = nullptr;  // if set, a dry run lists them
 
   bool is_dry_run() const { return is_dry_run_; }
 

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "flash/cost_model.h"
+#include "flash/run_time.h"
 #include "flash/sm90/tensor_maps.h"
 
 namespace te_attn::flash {
@@ -81,7 +82,8 @@ CatalogueEntry* best_that_fits(const Call& call, const Params& params, Pass pass
   for (CatalogueEntry* kernel : candidates(pass, family, problem.dtype)) {
     if (kernel->head_qk < problem.head_qk || kernel->head_v < problem.head_v ||
         !kernel->serves(features) || !suits_lengths(*kernel, call.target, problem) ||
-        kernel->shared_bytes > call.target.shared_limit) {
+        kernel->shared_bytes > call.target.shared_limit ||
+        !(kernel->function || call.target.run_time)) {
       continue;
     }
     if (family == Family::kSm80) return kernel;
@@ -122,6 +124,18 @@ void allow_shared_memory(CatalogueEntry& kernel, int device) {
   kernel.configured_devices |= bit;
 }
 
+// Null in a dry run.
+const void* function_of(const Call& call, CatalogueEntry& kernel, bool precise) {
+  const Target& target = call.target;
+  if (kernel.function && !precise) {
+    if (!call.is_dry_run()) allow_shared_memory(kernel, target.device);
+    return kernel.function;
+  }
+  if (!target.run_time) throw std::runtime_error("te_attn needs NVRTC for this problem");
+  if (call.run_time_launches) call.run_time_launches->push_back({&kernel, precise});
+  return call.is_dry_run() ? nullptr : target.run_time->load({&kernel, precise}, target.device);
+}
+
 }  // namespace
 
 CatalogueEntry* find_kernel(const Call& call, const Params& params, Pass pass) {
@@ -148,17 +162,17 @@ CatalogueEntry& require_kernel(const Call& call, const Params& params, Pass pass
 
 void launch_kernel(const Call& call, Params& params, CatalogueEntry& kernel, int64_t works) {
   if (works > INT32_MAX) throw std::length_error("te_attn: the problem has too many tiles");
+  const void* function = function_of(call, kernel, params.problem.precise);
   if (call.is_dry_run()) return;
-  allow_shared_memory(kernel, call.target.device);
   if (kernel.family == Family::kSm80) {
-    call.launch(kernel.function, works, kernel.threads, kernel.shared_bytes, params);
+    call.launch(function, works, kernel.threads, kernel.shared_bytes, params);
     return;
   }
   params.stages_bias = kernel.bias_stages >= params.bias_words() && sm90::can_map_bias(params);
   if (params.inputs.page_table) {
     params.page_box_rows = std::gcd(params.inputs.k.size[1], kernel.columns);
   }
-  call.launch(kernel.function, smaller<int64_t>(works, call.target.multiprocessors), kernel.threads,
+  call.launch(function, smaller<int64_t>(works, call.target.multiprocessors), kernel.threads,
               kernel.shared_bytes, params, sm90::encode_tensor_maps(params, kernel));
 }
 

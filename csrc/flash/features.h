@@ -35,6 +35,6 @@ struct With : Variant<(kFeatures | ...), kMasks> {};
 // Being ready for masks costs a forward up to a tenth of its speed, and a backward little.
 template <Feature... kFeatures>
 struct Only : Variant<(kFeatures | ...), 0> {};
-struct General : Variant<0, ~0u> {};
+struct General : Variant<0, kSoftcap | kBias | kAlibi | kDropout | kMasks | kRare> {};
 
 }  // namespace te_attn::flash

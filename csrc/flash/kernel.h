@@ -1,53 +1,23 @@
-// The catalogue of compiled attention kernels.
+// The catalogue of attention kernels.
 #pragma once
 
 #include <atomic>
 #include <deque>
+#include <typeinfo>
 
 #include "flash/params.h"
+#include "flash/pass.h"
 
 namespace te_attn::flash {
 
-enum class Family { kSm80, kSm90 };
-
-enum class Pass {
-  kForward,
-  kDecode,  // a forward for few queries: heads share a row tile, and the keys are split
-  kDq,
-  kDk,
-  kDv,
-  kDkDv,
-  kDqDk,  // this and the next add up dq with atomics
-  kDqDkDv,
-  kWholeBackward,  // one block holds all of a sequence's keys, and so finishes dq itself
-  kDbias,
+// Where NVRTC finds a kernel: a template whose one argument is its configuration.
+struct KernelTemplate {
+  const char *header, *name;
 };
 
-TE_HOST_DEVICE constexpr bool sums_dq(Pass pass) {
-  return pass == Pass::kDqDk || pass == Pass::kDqDkDv;
-}
-// Whether a pass whose rows are keys works on dq as well.
-TE_HOST_DEVICE constexpr bool also_makes_dq(Pass pass) {
-  return sums_dq(pass) || pass == Pass::kWholeBackward;
-}
-TE_HOST_DEVICE constexpr bool makes_dk(Pass pass) {
-  return pass == Pass::kDk || pass == Pass::kDkDv || also_makes_dq(pass);
-}
-TE_HOST_DEVICE constexpr bool makes_dv(Pass pass) {
-  return pass == Pass::kDv || (makes_dk(pass) && pass != Pass::kDk && pass != Pass::kDqDk);
-}
-TE_HOST_DEVICE constexpr bool is_forward(Pass pass) {
-  return pass == Pass::kForward || pass == Pass::kDecode;
-}
-TE_HOST_DEVICE constexpr bool rows_are_keys(Pass pass) { return makes_dk(pass) || makes_dv(pass); }
-
-// The sequences that a kernel is meant for. In the sm80 family a large tile pays only where rows
-// see many columns, and a small one only where a sequence fits into it.
-enum class Lengths { kAny, kLong, kShort };
-constexpr int kLongestShortSequence = 64;
-
 struct Kernel {
-  const void* function;
+  KernelTemplate source;
+  const std::type_info *config, *storage;
   Family family;
   Pass pass;
   unsigned required_features, served_features;
@@ -67,7 +37,24 @@ struct Kernel {
 
 struct CatalogueEntry : Kernel {
   explicit CatalogueEntry(const Kernel& kernel) : Kernel(kernel) {}
+
+  template <typename... Arguments>
+  void build(void (*instance)(Arguments...)) {
+    function = reinterpret_cast<const void*>(instance);
+  }
+
+  const void* function = nullptr;  // null if it is left to be compiled at run time
   std::atomic<uint64_t> configured_devices{0};
+};
+
+// A kernel as NVRTC compiles it.
+struct KernelInstance {
+  const Kernel* kernel;
+  bool precise;
+
+  bool operator<(const KernelInstance& other) const {
+    return kernel != other.kernel ? kernel < other.kernel : precise < other.precise;
+  }
 };
 
 // In the sm80 family, kernels for the same job stand in order of preference. In the sm90 family the

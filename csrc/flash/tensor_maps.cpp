@@ -4,6 +4,7 @@
 #include <cstdlib>
 
 #include "flash/driver.h"
+#include "flash/kernel.h"
 #include "flash/tile/operand_pair.cuh"
 
 namespace te_attn::flash::sm90 {

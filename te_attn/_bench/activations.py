@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from te_attn._torch.selection.tuning import cache_root
+from te_attn._core.cache_root import cache_root
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 TOKENS = 4096

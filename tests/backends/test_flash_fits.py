@@ -53,7 +53,7 @@ def dry_runs(request, monkeypatch):
     """Lists the passes that got as far as asking for their stream."""
     gpu, passes = made_up_device(f"sm{request.param}"), []
     built = extension.part("build").parts
-    if not {part for part in gpu.built if part.startswith("flash")} <= set(built):
+    if not {part for part in gpu.built if part.startswith("flash_sm")} <= set(built):
         pytest.skip(f"this build lacks flash's kernels for {gpu}")
 
     def stop():

@@ -1,4 +1,5 @@
 // The backward tiles of the sm80 family, each list from the largest shared memory down to 99 KB.
+#include "flash/catalogue.cuh"
 #include "flash/sm80/backward.cuh"
 #include "flash/sm80/bias_gradient.cuh"
 
@@ -10,10 +11,13 @@ template <typename Features, Pass kPass, int kWarps, int kStrips, int kColumns,
 void add(Lengths lengths = Lengths::kAny) {
   using Shape = Config<BuiltHeads, Features, kPass, kWarps, kStrips, kColumns, kBlocksPerSm>;
   if constexpr (kPass == Pass::kDbias) {
-    add_to_catalogue<Shape, BiasGradientStorage<Shape>>(Family::kSm80, bias_gradient_kernel<Shape>,
-                                                        lengths);
+    CatalogueEntry& entry = add_to_catalogue<Shape, BiasGradientStorage<Shape>>(
+        Family::kSm80, {"flash/sm80/bias_gradient.cuh", "sm80::bias_gradient_kernel"}, lengths);
+    if constexpr (kIsBuilt<Shape>) entry.build(bias_gradient_kernel<Shape>);
   } else {
-    add_to_catalogue<Shape, BackwardStorage<Shape>>(Family::kSm80, backward_kernel<Shape>, lengths);
+    CatalogueEntry& entry = add_to_catalogue<Shape, BackwardStorage<Shape>>(
+        Family::kSm80, {"flash/sm80/backward.cuh", "sm80::backward_kernel"}, lengths);
+    if constexpr (kIsBuilt<Shape>) entry.build(backward_kernel<Shape>);
   }
 }
 

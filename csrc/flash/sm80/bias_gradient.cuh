@@ -9,6 +9,9 @@
 namespace te_attn::flash::sm80 {
 
 template <typename Config>
+using BiasSums = float[Config::kRows][Config::kColumns + 1];
+
+template <typename Config>
 struct BiasGradientStorage {
   static constexpr int kListed = 8;
 
@@ -20,7 +23,7 @@ struct BiasGradientStorage {
   };
   union {
     Stage stages[2];
-    float sums[Config::kRows][Config::kColumns + 1];
+    BiasSums<Config> sums;
   };
   SharedStatistics<Config> statistics[2];
   Work works[kListed];  // the contributors at hand, each cut down to one column tile
@@ -82,11 +85,11 @@ TE_DEVICE void add_contribution(Fragment<Config::kColumns>& sums,
 
 // Writes the tile, summed along any axis on which the gradient has size 1.
 template <typename Config>
-TE_DEVICE void store_by_element(Fragment<Config::kColumns>& sums, const Params& params,
+TE_DEVICE void store_by_element(Fragment<Config::kColumns>& sums, int strip_row,
+                                BiasSums<Config>& shared, const Params& params,
                                 const Contributors& from) {
-  auto& shared = shared_storage<BiasGradientStorage<Config>>().sums;
   sums.for_each([&](float sum, int half, int offset) {
-    shared[Config::strip_row(0) + lane_row() + 8 * half][lane_column() + offset] = sum;
+    shared[strip_row + lane_row() + 8 * half][lane_column() + offset] = sum;
   });
   __syncthreads();
 
@@ -158,7 +161,8 @@ __global__ void __launch_bounds__(Config::kThreads, Config::kBlocksPerSm)
   if (has_whole_chunks(params)) {
     store_in_chunks<Config>(sums, params, from.own, Config::strip_row(0) + lane_row());
   } else {
-    store_by_element<Config>(sums, params, from);
+    store_by_element<Config>(sums, Config::strip_row(0),
+                             shared_storage<BiasGradientStorage<Config>>().sums, params, from);
   }
 }
 

@@ -1,4 +1,5 @@
 // The forward tiles of the sm80 family, each list from the largest shared memory down to 99 KB.
+#include "flash/catalogue.cuh"
 #include "flash/sm80/forward.cuh"
 
 namespace te_attn::flash::sm80 {
@@ -7,7 +8,9 @@ namespace {
 template <typename Features, Pass kPass, int kWarps, int kStrips, int kColumns, int kBlocksPerSm>
 void add(Lengths lengths = Lengths::kAny) {
   using Shape = Config<BuiltHeads, Features, kPass, kWarps, kStrips, kColumns, kBlocksPerSm>;
-  add_to_catalogue<Shape, ForwardStorage<Shape>>(Family::kSm80, forward_kernel<Shape>, lengths);
+  CatalogueEntry& entry = add_to_catalogue<Shape, ForwardStorage<Shape>>(
+      Family::kSm80, {"flash/sm80/forward.cuh", "sm80::forward_kernel"}, lengths);
+  if constexpr (kIsBuilt<Shape>) entry.build(forward_kernel<Shape>);
 }
 
 template <int kHead>

@@ -9,6 +9,7 @@
 #pragma once
 
 #include "flash/sm90/column_statistics.cuh"
+#include "flash/sm90/config.cuh"
 #include "flash/sm90/consumer.cuh"
 
 namespace te_attn::flash::sm90 {
@@ -80,7 +81,7 @@ class BackwardConsumer : public Consumer<Config> {
     begin_product();
     add_times_transpose<Element>(product, held, streamed, false);
     if constexpr (Config::kFoldsStatistics) {
-      shared_.folding->add(statistic, shared_.statistics[tile_ % Config::kFirstStages], product);
+      shared_.folding[0].add(statistic, shared_.statistics[tile_ % Config::kFirstStages], product);
     }
     end_product();
   }
@@ -251,5 +252,12 @@ class BackwardConsumer : public Consumer<Config> {
   Fragment<Config::kHeadQk> first_gradient_;
   Fragment<Config::kHeadV> second_gradient_;
 };
+
+template <typename Config>
+__global__ void __launch_bounds__(Config::kThreads, 1)
+    backward_kernel(const __grid_constant__ Params params,
+                    const __grid_constant__ TensorMaps maps) {
+  run_block<Config, BackwardConsumer<Config>>(params, maps);
+}
 
 }  // namespace te_attn::flash::sm90

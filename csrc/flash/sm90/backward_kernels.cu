@@ -1,16 +1,17 @@
 // The backward tiles of the sm90 family. Where a pass has several, each has its measured pace.
+#include "flash/catalogue.cuh"
 #include "flash/sm90/backward.cuh"
 #include "flash/sm90/bias_gradient.cuh"
-#include "flash/sm90/config.cuh"
 
 namespace te_attn::flash::sm90 {
 namespace {
 
 template <typename Shape>
 void add(float pace) {
-  add_to_catalogue<Shape, Storage<Shape>>(Family::kSm90,
-                                          attention_kernel<Shape, BackwardConsumer<Shape>>,
-                                          Lengths::kAny, pace * Shape::kFeaturePace);
+  CatalogueEntry& entry = add_to_catalogue<Shape, Storage<Shape>>(
+      Family::kSm90, {"flash/sm90/backward.cuh", "sm90::backward_kernel"}, Lengths::kAny,
+      pace * Shape::kFeaturePace);
+  if constexpr (kIsBuilt<Shape>) entry.build(backward_kernel<Shape>);
 }
 
 template <Pass kPass, int kColumns, typename Buffers, typename... Variants>
@@ -35,8 +36,10 @@ template <typename... Variants>
 void add_bias_passes() {
   const auto add_one = [](auto shape) {
     using Shape = decltype(shape);
-    add_to_catalogue<Shape, BiasStorage<Shape>>(Family::kSm90, bias_gradient_kernel<Shape>,
-                                                Lengths::kAny, Shape::kGeneral ? 0.6f : 1);
+    CatalogueEntry& entry = add_to_catalogue<Shape, BiasStorage<Shape>>(
+        Family::kSm90, {"flash/sm90/bias_gradient.cuh", "sm90::bias_gradient_kernel"},
+        Lengths::kAny, Shape::kGeneral ? 0.6f : 1);
+    if constexpr (kIsBuilt<Shape>) entry.build(bias_gradient_kernel<Shape>);
   };
   (add_one(BiasConfig<BuiltHeads, Variants>{}), ...);
 }

@@ -1,4 +1,4 @@
-// What the computing warpgroups of every pass have in common, and the kernel that starts them.
+// What the computing warpgroups of every pass have in common, and how a block starts them.
 #pragma once
 
 #include "flash/sm90/producer.cuh"
@@ -79,9 +79,7 @@ class Consumer {
 };
 
 template <typename Config, typename PassConsumer>
-__global__ void __launch_bounds__(Config::kThreads, 1)
-    attention_kernel(const __grid_constant__ Params params,
-                     const __grid_constant__ TensorMaps maps) {
+TE_DEVICE void run_block(const Params& params, const TensorMaps& maps) {
   auto& shared = shared_storage<Storage<Config>>();
   if (threadIdx.x == 32) prefetch_maps(maps.held_first, maps.first, maps.second);
   take_roles<Config>(

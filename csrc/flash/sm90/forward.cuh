@@ -3,6 +3,7 @@
 // cores stay busy while a finished work is written out.
 #pragma once
 
+#include "flash/sm90/config.cuh"
 #include "flash/sm90/consumer.cuh"
 #include "flash/tile/softmax.cuh"
 
@@ -137,5 +138,11 @@ class ForwardConsumer : public Consumer<Config> {
   Operand<Config::kColumns> probs_ = {};
   OnlineSoftmax<Config> softmax_;
 };
+
+template <typename Config>
+__global__ void __launch_bounds__(Config::kThreads, 1)
+    forward_kernel(const __grid_constant__ Params params, const __grid_constant__ TensorMaps maps) {
+  run_block<Config, ForwardConsumer<Config>>(params, maps);
+}
 
 }  // namespace te_attn::flash::sm90

@@ -1,5 +1,5 @@
 // The forward tiles of the sm90 family. Each has its measured pace, for the cost model.
-#include "flash/sm90/config.cuh"
+#include "flash/catalogue.cuh"
 #include "flash/sm90/forward.cuh"
 
 namespace te_attn::flash::sm90 {
@@ -7,9 +7,10 @@ namespace {
 
 template <typename Shape>
 void add(float pace) {
-  add_to_catalogue<Shape, Storage<Shape>>(Family::kSm90,
-                                          attention_kernel<Shape, ForwardConsumer<Shape>>,
-                                          Lengths::kAny, pace * Shape::kFeaturePace);
+  CatalogueEntry& entry = add_to_catalogue<Shape, Storage<Shape>>(
+      Family::kSm90, {"flash/sm90/forward.cuh", "sm90::forward_kernel"}, Lengths::kAny,
+      pace * Shape::kFeaturePace);
+  if constexpr (kIsBuilt<Shape>) entry.build(forward_kernel<Shape>);
 }
 
 template <int kGroups, int kColumns, typename Buffers, typename... Variants>

@@ -9,6 +9,14 @@
 
 namespace te_attn::flash::sm90 {
 
+// An array that may have no elements, which NVRTC would refuse. It then takes no room.
+template <typename Element>
+struct NoElements {
+  TE_DEVICE Element& operator[](int) const { __builtin_unreachable(); }
+};
+template <typename Element, int kCount>
+using Array = std::conditional_t<(kCount > 0), Element[larger(kCount, 1)], NoElements<Element>>;
+
 template <typename Config>
 struct Storage {
   static constexpr int kGroups = Config::kGroups, kColumns = Config::kColumns;
@@ -27,14 +35,16 @@ struct Storage {
   using Grads = SharedTile<kGroupRows, round_up(kColumns, kSlabColumns)>;
 
   HeldFirst held_first[Config::kHeldStages][kGroups];
-  HeldSecond held_second[kHoldsSecond ? Config::kHeldStages : 0][kGroups];
+  [[no_unique_address]] Array<HeldSecond[kGroups], kHoldsSecond * Config::kHeldStages> held_second;
   First first[Config::kFirstStages];
   Second second[Config::kSecondStages];
-  Bias bias[Config::kBiasStages];
-  Grads grads[Config::kSumsDq ? 2 : 0][kGroups];
-  float4 dq[Config::kSumsDq ? Config::kConsumerWarps : 0][kDqColumns / 8][32];
-  Folding folding[Config::kFoldsStatistics];
-  SharedStatistics<Config> statistics[kTransposed ? Config::kFirstStages : 0];
+  [[no_unique_address]] Array<Bias, Config::kBiasStages> bias;
+  [[no_unique_address]] Array<Grads[kGroups], 2 * Config::kSumsDq> grads;
+  [[no_unique_address]] Array<float4[kDqColumns / 8][32], Config::kSumsDq * Config::kConsumerWarps>
+      dq;
+  [[no_unique_address]] Array<Folding, Config::kFoldsStatistics> folding;
+  [[no_unique_address]] Array<SharedStatistics<Config>, kTransposed * Config::kFirstStages>
+      statistics;
   MappedRows result_rows[Config::kHeldStages][kGroups][2];  // where each held buffer's result goes
 
   WorkQueue<Config> works;
@@ -52,7 +62,7 @@ struct Storage {
   TE_DEVICE void init_barriers() {
     static_assert(sizeof(Storage) <= 227 * 1024, "more shared memory than Hopper has");
     works.init();
-    if constexpr (Config::kFoldsStatistics) folding->init();
+    if constexpr (Config::kFoldsStatistics) folding[0].init();
     for (int group = 0; group < kGroups; ++group) {
       // For dq, each group reads the other's keys as well.
       held_ring[group].init(Config::kSumsDq ? Config::kConsumerWarps : kGroupWarps);

@@ -3,7 +3,11 @@
 
 #include <cuda.h>
 
-#include "flash/kernel.h"
+#include "flash/params.h"
+
+namespace te_attn::flash {
+struct Kernel;
+}
 
 namespace te_attn::flash::sm90 {
 

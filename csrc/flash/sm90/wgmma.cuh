@@ -7,7 +7,8 @@ namespace te_attn::flash::sm90 {
 
 // Inline assembly wants every register spelled out, hence the macros.
 // clang-format off
-#define TE_NAMES_16 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
+#define TE_NAMES_8 "%0, %1, %2, %3, %4, %5, %6, %7"
+#define TE_NAMES_16 TE_NAMES_8 ", %8, %9, %10, %11, %12, %13, %14, %15"
 #define TE_NAMES_24 TE_NAMES_16 \
   ", %16, %17, %18, %19, %20, %21, %22, %23"
 #define TE_NAMES_32 TE_NAMES_24 \
@@ -73,6 +74,7 @@ namespace te_attn::flash::sm90 {
   }
 // clang-format on
 
+TE_DEFINE_WGMMA(16, 8, 9, 10, 11, 12, 13)
 TE_DEFINE_WGMMA(32, 16, 17, 18, 19, 20, 21)
 TE_DEFINE_WGMMA(48, 24, 25, 26, 27, 28, 29)
 TE_DEFINE_WGMMA(64, 32, 33, 34, 35, 36, 37)

@@ -5,11 +5,13 @@
 namespace te_attn::flash {
 namespace {
 
-constexpr int kThreads = 256, kChunk = 8;
+constexpr int kThreads = 256, kChunkBytes = 16;
 
 // A thread copies one chunk of a row.
+template <typename Bits>
 __global__ void __launch_bounds__(kThreads)
     copy_rows_kernel(const __grid_constant__ Tensor source, const __grid_constant__ Tensor target) {
+  constexpr int kChunk = kChunkBytes / sizeof(Bits);
   wait_for_previous_kernel();
   const uint64_t chunk = uint64_t{blockIdx.x} * kThreads + threadIdx.x;
   const unsigned chunks_in_head = ceil_div(target.size[3], kChunk);
@@ -20,9 +22,9 @@ __global__ void __launch_bounds__(kThreads)
   const int head = in_row / chunks_in_head, first = in_row % chunks_in_head * kChunk;
   if (entry >= target.size[0]) return;
 
-  const uint16_t* from = source.at<uint16_t>(entry, row, head, first);
-  uint16_t* to = target.at<uint16_t>(entry, row, head, first);
-  alignas(16) uint16_t values[kChunk];
+  const Bits* from = source.at<Bits>(entry, row, head, first);
+  Bits* to = target.at<Bits>(entry, row, head, first);
+  alignas(16) Bits values[kChunk];
   TE_UNROLL
   for (int i = 0; i < kChunk; ++i) {
     values[i] = first + i < source.size[3] ? from[i * source.stride[3]] : 0;
@@ -40,11 +42,14 @@ __global__ void __launch_bounds__(kThreads)
 
 }  // namespace
 
-void copy_rows(const Call& call, const Tensor& source, const Tensor& target) {
+void copy_rows(const Call& call, const Tensor& source, const Tensor& target, DType dtype) {
   const int* size = target.size;
-  const int64_t chunks = int64_t{size[0]} * size[1] * size[2] * ceil_div(size[3], kChunk);
-  call.launch(reinterpret_cast<const void*>(copy_rows_kernel), ceil_div<int64_t>(chunks, kThreads),
-              kThreads, 0, source, target);
+  const int64_t chunks =
+      int64_t{size[0]} * size[1] * size[2] * ceil_div(size[3] * element_bytes(dtype), kChunkBytes);
+  const auto kernel =
+      dtype == DType::kFloat32 ? copy_rows_kernel<uint32_t> : copy_rows_kernel<uint16_t>;
+  call.launch(reinterpret_cast<const void*>(kernel), ceil_div<int64_t>(chunks, kThreads), kThreads,
+              0, source, target);
 }
 
 }  // namespace te_attn::flash

@@ -115,17 +115,12 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
-template <typename Kernel>
-const void* for_dtype(const Params& params, Kernel half, Kernel bfloat) {
-  return reinterpret_cast<const void*>(params.problem.dtype == DType::kFloat16 ? half : bfloat);
-}
-
 }  // namespace
 
 void prepare_one_pass(const Call& call, const Params& params) {
-  call.launch(
-      for_dtype(params, prepare_one_pass_kernel<__half>, prepare_one_pass_kernel<__nv_bfloat16>),
-      params.schedule.max_works, kThreads, 0, params);
+  call.launch(for_dtype(params.problem.dtype, prepare_one_pass_kernel<__half>,
+                        prepare_one_pass_kernel<__nv_bfloat16>, prepare_one_pass_kernel<float>),
+              params.schedule.max_works, kThreads, 0, params);
 }
 
 void finish_sums(const Call& call, const Params& params) {
@@ -136,7 +131,8 @@ void finish_sums(const Call& call, const Params& params) {
   int64_t warps = 0;
   for (const Rounding& rounding : roundings.each) warps += rounding.warps();
   if (warps == 0) return;
-  call.launch(for_dtype(params, finish_sums_kernel<__half>, finish_sums_kernel<__nv_bfloat16>),
+  call.launch(for_dtype(params.problem.dtype, finish_sums_kernel<__half>,
+                        finish_sums_kernel<__nv_bfloat16>, finish_sums_kernel<float>),
               ceil_div<int64_t>(warps, kWarps), kThreads, 0, params, roundings);
 }
 

@@ -56,11 +56,17 @@ TE_DEVICE void finish(const Params& params, const Side& queries, int row, int he
   const float scale = finish_row(params, queries, row, head, total.max, total.sum,
                                  sink_of(params, head), real && column == 0);
   if (!real && column == 0) clear_statistics(params, queries, row, head);
-  const float4& out = total.out;
-  const uint2 words{pack_pair<Element>(out.x * scale, out.y * scale),
-                    pack_pair<Element>(out.z * scale, out.w * scale)};
-  *reinterpret_cast<uint2*>(queries.row_of<Element>(params.outputs.out, row, head) + column) =
-      real && scale != 0 ? words : uint2{};
+  const float4& sums = total.out;
+  const float4 out = real && scale != 0
+                         ? float4{sums.x * scale, sums.y * scale, sums.z * scale, sums.w * scale}
+                         : float4{};
+  Element* target = queries.row_of<Element>(params.outputs.out, row, head) + column;
+  if constexpr (kIsFloat32<Element>) {
+    *reinterpret_cast<float4*>(target) = out;
+  } else {
+    *reinterpret_cast<uint2*>(target) = {pack_pair<Element>(out.x, out.y),
+                                         pack_pair<Element>(out.z, out.w)};
+  }
 }
 
 // A block takes some of one query's heads, and `shares` warps divide the splits of kBlockColumns of
@@ -99,16 +105,15 @@ __global__ void __launch_bounds__(32 * kWarps)
 
 void merge_splits(const Call& call, const Params& params) {
   const Problem& problem = params.problem;
-  const auto kernel =
-      problem.dtype == DType::kFloat16 ? merge_kernel<__half> : merge_kernel<__nv_bfloat16>;
+  const void* kernel = for_dtype(problem.dtype, merge_kernel<__half>, merge_kernel<__nv_bfloat16>,
+                                 merge_kernel<float>);
   unsigned shares = 1;
   while (shares < kWarps && shares * kPartsPerWarp < params.schedule.splits) shares *= 2;
   const int warps_per_query = problem.heads * ceil_div(problem.head_v, kBlockColumns) * shares;
   const unsigned blocks_per_query = ceil_div(warps_per_query, kWarps);
   const unsigned rows = problem.q.packed ? ceil_div(problem.q.rows, problem.batch) : problem.q.rows;
-  call.launch(reinterpret_cast<const void*>(kernel),
-              int64_t{problem.batch} * rows * blocks_per_query, 32 * kWarps, 0, params, rows,
-              shares, blocks_per_query);
+  call.launch(kernel, int64_t{problem.batch} * rows * blocks_per_query, 32 * kWarps, 0, params,
+              rows, shares, blocks_per_query);
 }
 
 }  // namespace te_attn::flash

@@ -52,10 +52,12 @@ TE_DEVICE int sequence_at(const Rows& rows, int batch, int row) {
   return low;
 }
 
-TE_DEVICE void clear_row(const Tensor& matrix, int entry, int row) {
-  const int chunks = matrix.size[3] / 8;
+TE_DEVICE void clear_row(const Tensor& matrix, int bytes, int entry, int row) {
+  const int chunks = matrix.size[3] * bytes / sizeof(uint4);
   for (int i = threadIdx.x % 32; matrix && i < matrix.size[2] * chunks; i += 32) {
-    *reinterpret_cast<uint4*>(matrix.at<uint16_t>(entry, row, i / chunks, i % chunks * 8)) = {};
+    const int64_t start =
+        entry * matrix.stride[0] + row * matrix.stride[1] + i / chunks * matrix.stride[2];
+    reinterpret_cast<uint4*>(static_cast<char*>(matrix.data) + start * bytes)[i % chunks] = {};
   }
 }
 
@@ -78,7 +80,9 @@ TE_DEVICE void clear_leftovers(const Params& params, const Leftovers& leftovers,
   }
   for (int i = warp; i < kRowsPerBlock; i += kThreads / 32) {
     if (!(left >> i & 1)) continue;
-    for (const Tensor& matrix : leftovers.matrices) clear_row(matrix, entry, first + i);
+    for (const Tensor& matrix : leftovers.matrices) {
+      clear_row(matrix, element_bytes(params.problem.dtype), entry, first + i);
+    }
   }
 }
 

@@ -10,7 +10,7 @@ constexpr int kThreads = 512, kTermsPerThread = 8;
 // A block makes `width` totals, and its threads share each one's terms.
 template <typename Value>
 __global__ void __launch_bounds__(kThreads)
-    sum_parts_kernel(const __grid_constant__ Tensor parts, Value* totals, int width) {
+    sum_parts_kernel(const __grid_constant__ Tensor parts, void* totals, int width) {
   __shared__ float shares[kThreads];
   wait_for_previous_kernel();
   const int64_t index = int64_t{blockIdx.x} * width + threadIdx.x % width;
@@ -28,7 +28,7 @@ __global__ void __launch_bounds__(kThreads)
     __syncthreads();
     if (threadIdx.x < distance) sum += shares[threadIdx.x + distance];
   }
-  if (exists && threadIdx.x < width) totals[index] = sum;
+  if (exists && threadIdx.x < width) static_cast<Value*>(totals)[index] = sum;
 }
 
 }  // namespace
@@ -40,9 +40,8 @@ void sum_parts(const Call& call, const Tensor& parts, void* totals, DType dtype)
   const int narrowest = parts.size[3] >= 8 ? 8 : 1;
   int width = kThreads;
   while (width > narrowest && terms * width > kTermsPerThread * kThreads) width /= 2;
-  const void* kernel = dtype == DType::kFloat32   ? (const void*)sum_parts_kernel<float>
-                       : dtype == DType::kFloat16 ? (const void*)sum_parts_kernel<__half>
-                                                  : (const void*)sum_parts_kernel<__nv_bfloat16>;
+  const void* kernel = for_dtype(dtype, sum_parts_kernel<__half>, sum_parts_kernel<__nv_bfloat16>,
+                                 sum_parts_kernel<float>);
   call.launch(kernel, ceil_div<int64_t>(count, width), kThreads, 0, parts, totals, width);
 }
 

@@ -15,8 +15,16 @@ inline int64_t make_contiguous(Tensor& tensor) {
   return elements;
 }
 
-// Copies 16-bit matrices that differ in strides and width. Columns that the source lacks become 0.
-void copy_rows(const Call& call, const Tensor& source, const Tensor& target);
+// One of a kernel's instances for float16, bfloat16 and float32.
+template <typename Kernel>
+const void* for_dtype(DType dtype, Kernel half, Kernel bfloat, Kernel single) {
+  return reinterpret_cast<const void*>(dtype == DType::kFloat16    ? half
+                                       : dtype == DType::kBFloat16 ? bfloat
+                                                                   : single);
+}
+
+// Copies matrices that differ in strides and width. Columns that the source lacks become 0.
+void copy_rows(const Call& call, const Tensor& source, const Tensor& target, DType dtype);
 
 // Sums float32 `parts` over their first two axes, into contiguous values of any dtype.
 void sum_parts(const Call& call, const Tensor& parts, void* totals, DType dtype);

@@ -3,7 +3,8 @@
 
 #include <type_traits>
 
-#include "flash/kernel.h"
+#include "flash/params.h"
+#include "flash/pass.h"
 #include "flash/tile/fragment.cuh"
 
 namespace te_attn::flash {
@@ -22,6 +23,7 @@ struct TileConfig : HeadSizes, Features {
   static constexpr bool kHoles = Features::may_have(kMasks);
   static constexpr bool kGeneral = Features::may_have(kRare);
   static constexpr bool kStoresByTma = false, kFoldsStatistics = false, kSkipsRowMax = false;
+  static constexpr bool kPrecise = false;
   static constexpr int kGroups = 1, kBiasStages = 0;
 
   // A backward pass holds two operands and streams two: the first of each pair has q's head size
@@ -36,20 +38,10 @@ struct TileConfig : HeadSizes, Features {
   static_assert(!kHoles || 128 % kColumns == 0, "tiles must not straddle mask words");
 };
 
-template <typename Config, typename Storage, typename... Arguments>
-void add_to_catalogue(Family family, void (*function)(Arguments...), Lengths lengths,
-                      float pace = 1) {
-  const bool half = std::is_same_v<typename Config::Element, __half>;
-  catalogue().emplace_back(
-      Kernel{reinterpret_cast<const void*>(function), family, Config::kPass, Config::kRequired,
-             Config::kServed, half ? DType::kFloat16 : DType::kBFloat16, Config::kHeadQk,
-             Config::kHeadV, Config::kRows, Config::kColumns, Config::kThreads, sizeof(Storage),
-             Config::kBiasStages, Config::kStoresByTma, Config::kFoldsStatistics, lengths, pace});
-}
-
-#ifdef TE_ATTN_ELEMENT
-// The build compiles each *_kernels.cu once for every element type and pair of head sizes.
-using BuiltHeads = Heads<TE_ATTN_ELEMENT, TE_ATTN_HEAD_QK, TE_ATTN_HEAD_V>;
-#endif
+// The same kernel, with the corrections that docs/precision.md describes.
+template <typename Config>
+struct Precise : Config {
+  static constexpr bool kPrecise = true;
+};
 
 }  // namespace te_attn::flash

@@ -41,6 +41,13 @@ struct Operand {
 };
 
 template <typename Element>
+constexpr bool kIsFloat32 = std::is_same_v<Element, float>;
+
+// A fragment rounded to an element type.
+template <typename Element, int kColumns>
+using Rounded = std::conditional_t<kIsFloat32<Element>, Fragment<kColumns>, Operand<kColumns>>;
+
+template <typename Element>
 TE_DEVICE uint32_t pack_pair(float low, float high) {
   uint32_t word;
   if constexpr (std::is_same_v<Element, __half>) {
@@ -54,21 +61,30 @@ TE_DEVICE uint32_t pack_pair(float low, float high) {
 template <typename Element>
 TE_DEVICE float2 unpack_pair(uint32_t word) {
   if constexpr (std::is_same_v<Element, __half>) {
-    return __half22float2(reinterpret_cast<const __half2&>(word));
+    float2 pair;
+    asm("{ .reg .f16 low, high; mov.b32 {low, high}, %2; cvt.f32.f16 %0, low; cvt.f32.f16 %1, "
+        "high; }"
+        : "=f"(pair.x), "=f"(pair.y)
+        : "r"(word));
+    return pair;
   } else {
     return {__uint_as_float(word << 16), __uint_as_float(word & 0xFFFF0000u)};
   }
 }
 
 template <typename Element, int kColumns>
-TE_DEVICE Operand<kColumns> to_operand(const Fragment<kColumns>& fragment) {
-  Operand<kColumns> operand;
-  TE_UNROLL
-  for (int i = 0; i < kColumns / 4; ++i) {
-    operand.step[i / 4][i % 4] =
-        pack_pair<Element>(fragment.value[2 * i], fragment.value[2 * i + 1]);
+TE_DEVICE Rounded<Element, kColumns> to_operand(const Fragment<kColumns>& fragment) {
+  if constexpr (kIsFloat32<Element>) {
+    return fragment;
+  } else {
+    Operand<kColumns> operand;
+    TE_UNROLL
+    for (int i = 0; i < kColumns / 4; ++i) {
+      operand.step[i / 4][i % 4] =
+          pack_pair<Element>(fragment.value[2 * i], fragment.value[2 * i + 1]);
+    }
+    return operand;
   }
-  return operand;
 }
 
 TE_DEVICE float quad_max(float value) {
@@ -126,10 +142,13 @@ TE_DEVICE Fragment<kColumns> to_fragment(const Operand<kColumns>& operand) {
 
 // Scales a lane's two rows and rounds them. A scale of 0 gives zeros, whatever the registers hold.
 template <typename Element, int kColumns>
-TE_DEVICE Operand<kColumns> to_result(Fragment<kColumns> fragment, const float (&scale)[2]) {
+TE_DEVICE Rounded<Element, kColumns> to_result(Fragment<kColumns> fragment,
+                                               const float (&scale)[2]) {
   fragment.for_each([&](float& value, int half, int) { value *= scale[half]; });
-  Operand<kColumns> result = to_operand<Element>(fragment);
-  if (__any_sync(kAllLanes, scale[0] == 0 || scale[1] == 0)) {
+  auto result = to_operand<Element>(fragment);
+  if constexpr (kIsFloat32<Element>) {
+    result.for_each([&](float& value, int half, int) { value = scale[half] == 0 ? 0 : value; });
+  } else if (__any_sync(kAllLanes, scale[0] == 0 || scale[1] == 0)) {
     TE_UNROLL
     for (int i = 0; i < kColumns / 4; ++i) {
       if (scale[i % 2] == 0) result.step[i / 4][i % 4] = 0;
@@ -154,6 +173,16 @@ TE_DEVICE void store_row(const Operand<kColumns>& result, int half, Element* row
     }
     quad_transpose(words);
     if (first < width) chunks[first / 8] = {words[0], words[1], words[2], words[3]};
+  }
+}
+
+template <int kColumns>
+TE_DEVICE void store_row(const Fragment<kColumns>& result, int half, float* row, int width) {
+  TE_UNROLL
+  for (int offset = 0; offset < kColumns; offset += 8) {
+    if (offset >= width) break;
+    *reinterpret_cast<float2*>(row + offset + lane_column()) = {result.at(half, offset),
+                                                                result.at(half, offset + 1)};
   }
 }
 

@@ -16,12 +16,13 @@ struct DropoutOrigin {
 template <typename Config>
 TE_DEVICE DropoutOrigin dropout_origin(const ScoreTile& tile) {
   const Params& params = tile.params;
+  const Problem& problem = params.problem;
   const Work& work = tile.work;
   const uint32_t down = Config::kGeneral ? work.rows.position : 0;
   const uint32_t across = Config::kGeneral ? work.columns.position : 0;
   return {{work.seed, params.constants.keep_threshold,
-           static_cast<uint32_t>(work.batch + params.problem.batch_offset),
-           static_cast<uint32_t>(tile.rows.head[0] + params.problem.head_offset)},
+           static_cast<uint32_t>(work.batch * problem.dropout_step + problem.batch_offset),
+           static_cast<uint32_t>(tile.rows.head[0] * problem.dropout_step + problem.head_offset)},
           down + tile.rows.index[0],
           across + tile.column + lane_column(),
           (down | across) % 16 == 0};

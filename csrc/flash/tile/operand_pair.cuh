@@ -1,7 +1,8 @@
 // The two tensors of one side in the backward: (Q, dO) or (K, V).
 #pragma once
 
-#include "flash/kernel.h"
+#include "flash/params.h"
+#include "flash/pass.h"
 
 namespace te_attn::flash {
 

@@ -87,8 +87,12 @@ class RowStatistics {
   template <typename Element>
   TE_DEVICE static float add_dot(float sum, const uint4& left, const uint4& right) {
     const auto add_pair = [&](uint32_t a, uint32_t b) {
-      const float2 x = unpack_pair<Element>(a), y = unpack_pair<Element>(b);
-      sum = fmaf(x.x, y.x, fmaf(x.y, y.y, sum));
+      if constexpr (kIsFloat32<Element>) {
+        sum = fmaf(__uint_as_float(a), __uint_as_float(b), sum);
+      } else {
+        const float2 x = unpack_pair<Element>(a), y = unpack_pair<Element>(b);
+        sum = fmaf(x.x, y.x, fmaf(x.y, y.y, sum));
+      }
     };
     add_pair(left.x, right.x), add_pair(left.y, right.y);
     add_pair(left.z, right.z), add_pair(left.w, right.w);
@@ -99,10 +103,11 @@ class RowStatistics {
   template <typename Element, int kWidth>
   TE_DEVICE static void multiply_rows(const Params& params, const Side& queries, int head, int row,
                                       float (&dots)[2]) {
-    constexpr int kChunks = kWidth / 32;
+    constexpr int kQuadColumns = 4 * 16 / sizeof(Element), kChunks = kWidth / kQuadColumns;
     dots[0] = dots[1] = 0;
     TE_NO_UNROLL
-    for (int first = 4 * lane_column(); first < params.problem.head_v; first += kWidth) {
+    for (int first = kQuadColumns / 8 * lane_column(); first < params.problem.head_v;
+         first += kWidth) {
       uint4 outs[2][kChunks], douts[2][kChunks];
       TE_UNROLL
       for (int half = 0; half < 2; ++half) {
@@ -111,7 +116,9 @@ class RowStatistics {
           const Element* source = queries.row_of<Element>(tensor, row + 8 * half, head) + first;
           TE_UNROLL
           for (int i = 0; i < kChunks; ++i) {
-            chunks[i] = 32 * i < width ? *reinterpret_cast<const uint4*>(source + 32 * i) : uint4{};
+            chunks[i] = kQuadColumns * i < width
+                            ? *reinterpret_cast<const uint4*>(source + kQuadColumns * i)
+                            : uint4{};
           }
         };
         load(params.outputs.out, outs[half]);

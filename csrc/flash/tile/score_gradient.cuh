@@ -87,8 +87,8 @@ TE_DEVICE void differentiate_scores(const ScoreTile& tile, Statistics& statistic
 
 // Scales and rounds the gradient of a warp's held rows: the first of the pair, or the second.
 template <typename Config, bool kFirst, int kWidth>
-TE_DEVICE Operand<kWidth> finish_gradient(const Params& params, const Work& work, int row_in_tile,
-                                          const Fragment<kWidth>& gradient) {
+TE_DEVICE auto finish_gradient(const Params& params, const Work& work, int row_in_tile,
+                               const Fragment<kWidth>& gradient) {
   const auto scale_of = [&](int row) {
     constexpr bool kWritesPadding = Config::kHoles || Config::kIsWhole;
     if (kWritesPadding && !work.rows.is_real<Config::kHoles>(work.row + row)) return 0.f;
@@ -107,17 +107,17 @@ TE_DEVICE float* strip_of(const GradientSums& sums, const Extent& extent, const 
 // Leaves a warp's share of dk or dv in the sums, for keys that several blocks share.
 template <int kWidth>
 TE_DEVICE void leave_in_sums(const Params& params, const GradientSums& sums, const Work& work,
-                             int row_in_tile, const Fragment<kWidth>& gradient) {
+                             int row_in_tile, const Fragment<kWidth>& gradient, int column) {
   const int row = work.row + row_in_tile - lane_row();
   if (row >= work.rows.real.end) return;
   const bool adds = sums.parts == 1;
-  float* strip =
-      strip_of(sums, params.problem.kv, work, work.rows, adds ? work.kv_head : work.part, row) +
-      4 * lane_index();
+  float* strip = strip_of(sums, params.problem.kv, work, work.rows, adds ? work.kv_head : work.part,
+                          row, column) +
+                 4 * lane_index();
   TE_UNROLL
   for (int i = 0; i < kWidth / 8; ++i) {
     const float* values = gradient.value + 4 * i;
-    if (8 * i >= sums.width) break;
+    if (column + 8 * i >= sums.width) break;
     if (adds) {
       add_to_global(strip + 128 * i, values);
     } else {
@@ -131,17 +131,17 @@ TE_DEVICE bool leaves_sums(const Params& params) {
   return Config::kTransposed && !Config::kIsWhole && params.dk_sums;
 }
 
-// Straight from registers to global memory.
-template <typename Config>
+// Straight from registers to global memory. The fragments may be one of several slices of a head.
+template <typename Config, int kFirstWidth, int kSecondWidth>
 TE_DEVICE void store_gradients(const Params& params, const Work& work, int row_in_tile,
-                               const Fragment<Config::kHeadQk>& first,
-                               const Fragment<Config::kHeadV>& second) {
+                               const Fragment<kFirstWidth>& first,
+                               const Fragment<kSecondWidth>& second, int slice = 0) {
   using Element = typename Config::Element;
   if (leaves_sums<Config>(params)) {
     if constexpr (Config::kFirstGradient)
-      leave_in_sums(params, params.dk_sums, work, row_in_tile, first);
+      leave_in_sums(params, params.dk_sums, work, row_in_tile, first, slice * kFirstWidth);
     if constexpr (Config::kSecondGradient)
-      leave_in_sums(params, params.dv_sums, work, row_in_tile, second);
+      leave_in_sums(params, params.dv_sums, work, row_in_tile, second, slice * kSecondWidth);
     return;
   }
   const OperandPair targets = result_pair(params, Config::kPass);
@@ -150,11 +150,11 @@ TE_DEVICE void store_gradients(const Params& params, const Work& work, int row_i
   const int end = Config::kIsWhole ? params.problem.kv.rows : work.rows.real.end;
   if constexpr (Config::kFirstGradient) {
     store_rows<Element>(finish_gradient<Config, true>(params, work, row_in_tile, first),
-                        targets.first, work.rows, rows, end);
+                        targets.first, work.rows, rows, end, slice * kFirstWidth);
   }
   if constexpr (Config::kSecondGradient) {
     store_rows<Element>(finish_gradient<Config, false>(params, work, row_in_tile, second),
-                        targets.second, work.rows, rows, end);
+                        targets.second, work.rows, rows, end, slice * kSecondWidth);
   }
 }
 

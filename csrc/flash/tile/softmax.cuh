@@ -15,8 +15,6 @@ class OnlineSoftmax {
   static constexpr int kColumns = Config::kColumns;
   using Element = typename Config::Element;
   using Scores = Fragment<kColumns>;
-  using Probs = Operand<kColumns>;
-  using Kept = KeepSigns<Config, kColumns>;
 
   // What is still to be subtracted from the scores.
   struct Origins {
@@ -24,6 +22,10 @@ class OnlineSoftmax {
   };
 
  public:
+  using Probs = Rounded<Element, kColumns>;
+  using Kept = std::conditional_t<kIsFloat32<Element>, KeepBits<Config, kColumns>,
+                                  KeepSigns<Config, kColumns>>;
+
   // Turns products into unnormalised probabilities, with dropout applied. `make_room` is called
   // before `probs` is written.
   template <typename BiasSource, typename MakeRoom>
@@ -71,8 +73,8 @@ class OnlineSoftmax {
 
   // Writes the rows' statistics, and gives their output.
   template <int kHead>
-  TE_DEVICE Operand<kHead> finish(const Params& params, const Work& work, const LaneRows& rows,
-                                  const Fragment<kHead>& out) const {
+  TE_DEVICE Rounded<Element, kHead> finish(const Params& params, const Work& work,
+                                           const LaneRows& rows, const Fragment<kHead>& out) const {
     // A quad's even lanes finish its first row, and its odd lanes the second.
     const bool odd = threadIdx.x % 2;
     const auto mine = [&](const auto& pair) { return odd ? pair[1] : pair[0]; };
@@ -89,10 +91,10 @@ class OnlineSoftmax {
     return to_result<Element>(out, scales);
   }
 
-  // Leaves one split's unnormalised result for merge_splits.
+  // Leaves one split's unnormalised result for merge_splits, from `column` on.
   template <int kHead>
   TE_DEVICE void store_part(const Params& params, const Work& work, const LaneRows& rows,
-                            const Fragment<kHead>& out) const {
+                            const Fragment<kHead>& out, int column = 0) const {
     const int split = params.schedule.splits.remainder(work.part), width = params.problem.head_v;
     TE_UNROLL
     for (int half = 0; half < 2; ++half) {
@@ -101,12 +103,7 @@ class OnlineSoftmax {
       const int64_t part = first_part(params, work.rows, rows.index[half], rows.head[half]) + split;
       params.parts.max[part] = max_[half];
       params.parts.sum[part] = sum;
-      TE_UNROLL
-      for (int offset = 0; offset < kHead; offset += 8) {
-        if (offset >= width) break;
-        *reinterpret_cast<float2*>(params.parts.out + part * width + offset + lane_column()) = {
-            out.at(half, offset), out.at(half, offset + 1)};
-      }
+      store_row(out, half, params.parts.out + part * width + column, width - column);
     }
   }
 

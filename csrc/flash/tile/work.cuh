@@ -1,7 +1,8 @@
 // From the number of a work to its sequence, head, rows and columns.
 #pragma once
 
-#include "flash/kernel.h"
+#include "flash/params.h"
+#include "flash/pass.h"
 
 namespace te_attn::flash {
 

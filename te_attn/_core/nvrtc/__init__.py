@@ -1,0 +1,1 @@
+"""Compiles flash's rarer kernels when they are first used."""
