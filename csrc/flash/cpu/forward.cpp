@@ -31,7 +31,7 @@ class ForwardWorker {
     block_.load(lanes);
     block_.walk(call_.sequences[lanes.batch].kv.real,
                 [&](auto& tile, auto& key_tile, Range keys) { attend(tile, key_tile, keys); });
-    for (const ForwardTile& tile : block_) {
+    for (ForwardTile& tile : block_) {
       for (int index = 0; index < tile.count; ++index) {
         if (!call_.is_hole(tile.lanes[index])) finish(tile, index);
       }
@@ -48,7 +48,7 @@ class ForwardWorker {
                   tile.softmax.rescale);
   }
 
-  void finish(const ForwardTile& tile, int index) const {
+  void finish(ForwardTile& tile, int index) const {
     const Outputs& outputs = call_.outputs;
     const Lane lane = tile.lanes[index];
     float max = tile.softmax.max[index], sum = tile.softmax.sum[index], rescale = 1;
@@ -69,8 +69,19 @@ class ForwardWorker {
     if (outputs.lse_residual) {
       call_.statistic(outputs.lse_residual, lane) = sum == 0 ? 0 : (max - lse) + log_sum;
     }
-    call_.math.store(call_.problem.dtype, tile.out[index], call_.problem.head_v,
-                     sum == 0 ? 0 : rescale / sum, call_.query_row(outputs.out, lane));
+    write_output(lane, tile.out[index], sum == 0 ? kInfinity : sum / rescale);
+  }
+
+  void write_output(Lane lane, float* row, float sum) const {
+    const TileMath& math = call_.math;
+    const Outputs& outputs = call_.outputs;
+    const DType dtype = call_.problem.dtype;
+    const int width = call_.problem.head_v;
+    math.divide(row, width, sum);  // with a reciprocal, values of 1 would not always give 1
+    math.store(dtype, row, width, 1, call_.query_row(outputs.out, lane));
+    if (outputs.out_residual) {
+      math.store_residual(dtype, row, width, call_.query_row(outputs.out_residual, lane));
+    }
   }
 
   const Call& call_;

@@ -41,6 +41,7 @@ void fill_padded_outputs(const Call& call) {
   const Outputs& outputs = call.outputs;
   for_padded_rows(call, &Sequence::q, outputs.out, [&](int entry, int row) {
     clear_row(call, outputs.out, entry, row);
+    if (outputs.out_residual) clear_row(call, outputs.out_residual, entry, row);
     for (int head = 0; head < call.problem.heads; ++head) {
       *outputs.lse.at<float>(entry, head, row) = -kInfinity;
       if (outputs.row_max) *outputs.row_max.at<float>(entry, head, row) = -kInfinity;

@@ -10,12 +10,17 @@ float Backward::lse_residual(Lane lane) const {
 
 float Backward::load_delta(Lane lane, float* dout_row, float* out_row) const {
   call.load_query_row(dout, lane, 1, dout_row);
-  call.load_query_row(call.outputs.out, lane, 1, out_row);
-  return call.math.dot(dout_row, out_row, call.v_stride) - (dlse ? call.statistic(dlse, lane) : 0);
+  const auto dout_times = [&](const Tensor& tensor) {
+    call.load_query_row(tensor, lane, 1, out_row);
+    return call.math.dot(dout_row, out_row, call.v_stride);
+  };
+  float delta = dout_times(call.outputs.out);
+  if (call.outputs.out_residual) delta += dout_times(call.outputs.out_residual);
+  return delta - (dlse ? call.statistic(dlse, lane) : 0);
 }
 
 BackwardTile::BackwardTile(const Call& call)
-    : QueryTile(call), dout(call.v_stride), dq(0, call.qk_stride), out_row_(1, call.v_stride) {}
+    : QueryTile(call), dout(call, call.v_stride), dq(0, call.qk_stride), out_row_(1, call.v_stride) {}
 
 void BackwardTile::load(const Call& call, Lanes source, const Backward& backward) {
   QueryTile::load(call, source);

@@ -12,7 +12,7 @@ struct Backward {
   const Gradients& gradients;
 
   float lse_residual(Lane lane) const;
-  // Loads the lane's rows of dout and out, and gives dout . out - dlse.
+  // Loads the lane's row of dout, and gives dout . out - dlse. `out_row` is scratch.
   float load_delta(Lane lane, float* dout_row, float* out_row) const;
 };
 

@@ -56,6 +56,9 @@ struct LaneDropout {
 struct TileMath {
   void (*load)(DType dtype, const void* source, int64_t stride, int count, float scale, float* row);
   void (*store)(DType dtype, const float* row, int count, float scale, void* destination);
+  // Stores what `store` would round away from the row.
+  void (*store_residual)(DType dtype, const float* row, int count, void* destination);
+  void (*divide)(float* row, int count, float divisor);
   // columns[c][r] = rows[r][c], where `columns` has rows of kTile.
   void (*transpose)(const float* rows, int row_count, int stride, float* columns);
   float (*dot)(const float* left, const float* right, int count);

@@ -7,7 +7,7 @@
 namespace te_attn::flash_cpu {
 
 void LaneVectors::prepare(const TileMath& math, int lanes) {
-  if (lanes <= kThinLanes) return;
+  if (lanes <= thin_lanes_) return;
   if (!has_columns_) columns_.assign_zeros(rows.stride());
   has_columns_ = true;
   math.transpose(rows[0], lanes, rows.stride(), columns_[0]);
@@ -15,7 +15,7 @@ void LaneVectors::prepare(const TileMath& math, int lanes) {
 
 void LaneVectors::dot_with(const TileMath& math, const float* keys, int depth,
                            Scores result) const {
-  if (result.lanes <= kThinLanes) return math.multiply_thin(keys, rows[0], rows.stride(), result);
+  if (result.lanes <= thin_lanes_) return math.multiply_thin(keys, rows[0], rows.stride(), result);
   // Short sums round less, and their operands stay in the first-level cache.
   for (int done = 0; done < depth; done += kTile) {
     math.multiply({result.keys, result.lanes, smaller(depth - done, kTile), keys + done,

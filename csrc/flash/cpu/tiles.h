@@ -29,7 +29,10 @@ class Scratch {
 // A vector for each lane of a tile: its query, or the gradient of its output.
 class LaneVectors {
  public:
-  explicit LaneVectors(int stride) : rows(kTile, stride), columns_(0, kTile) {}
+  LaneVectors(const Call& call, int stride)
+      : rows(kTile, stride),
+        thin_lanes_(call.problem.batch_invariant ? 0 : kThinLanes),
+        columns_(0, kTile) {}
 
   Scratch rows;
 
@@ -39,13 +42,15 @@ class LaneVectors {
   void dot_with(const TileMath& math, const float* keys, int depth, Scores result) const;
 
  private:
-  static constexpr int kThinLanes = 4;  // up to here, plain dot products beat a padded product
+  // Up to here, plain dot products beat a padded product. But they add in another order.
+  static constexpr int kThinLanes = 4;
+  int thin_lanes_;
   Scratch columns_;
   bool has_columns_ = false;
 };
 
 struct QueryTile {
-  explicit QueryTile(const Call& call) : queries(call.qk_stride) {}
+  explicit QueryTile(const Call& call) : queries(call, call.qk_stride) {}
   void load(const Call& call, Lanes lanes);
   // Makes a lane see no key, and clears its query.
   void retire(int lane);
@@ -102,12 +107,15 @@ class QueryBlock {
   auto end() { return tiles_.begin() + count_; }
 
   // Calls visit(query tile, key tile, keys) for the keys within `limit` that each tile may see.
-  // Key tiles start at multiples of kTile, so no sum's order depends on how work was divided.
+  // Key tiles are counted from the sequence's first real key, so no sum's order depends on padding
+  // or on how work was divided.
   template <typename Visit>
   void walk(Range limit, Visit visit) {
     Range seen{limit.end, limit.begin};
     for (const Tile& tile : *this) seen = spanning(seen, tile.seen_by_any.within(limit));
-    for (int first = seen.begin / kTile * kTile; first < seen.end; first += kTile) {
+    if (seen.empty()) return;
+    const int skipped = (seen.begin - call_.sequences[batch_].kv.real.begin) % kTile;
+    for (int first = seen.begin - skipped; first < seen.end; first += kTile) {
       const Range held = seen.within({first, first + kTile});
       keys_.load(call_, batch_, kv_head_, held);
       for (Tile& tile : *this) {

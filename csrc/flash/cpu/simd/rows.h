@@ -78,6 +78,19 @@ void store(DType dtype, const float* __restrict row, int count, float scale, voi
   });
 }
 
+void store_residual(DType dtype, const float* __restrict row, int count, void* destination) {
+  with_format(dtype, [&](auto format) {
+    auto* values = static_cast<typename decltype(format)::Stored*>(destination);
+    for (int i = 0; i < count; ++i) {
+      values[i] = format.narrow(row[i] - format.widen(format.narrow(row[i])));
+    }
+  });
+}
+
+void divide(float* row, int count, float divisor) {
+  for (int i = 0; i < count; i += kWidth) write(row + i, floats(row + i) / divisor);
+}
+
 inline void interleave(Quad& first, Quad& second) {
   const Quad low = {first[0], second[0], first[1], second[1]};
   second = Quad{first[2], second[2], first[3], second[3]};

@@ -13,6 +13,8 @@ constexpr TileMath make_table() {
   TileMath math{};
   math.load = load;
   math.store = store;
+  math.store_residual = store_residual;
+  math.divide = divide;
   math.transpose = transpose;
   math.dot = dot;
   math.multiply = multiply;
