@@ -6,6 +6,7 @@
 #include <cmath>
 
 #include "common/dropout.h"
+#include "common/packed_mask.h"
 #include "common/ranges.h"
 
 namespace te_attn::unfused {
@@ -105,6 +106,9 @@ class Row {
     const int key = step_.block.first_key + column;
     if (!visible_.contains(key)) return false;
     if (is_padding(step_.inputs.kv_rows, step_.problem.kv, key)) return false;
+    if (step_.inputs.mask_blocks) {
+      return PackedMask::of_block_mask(step_.inputs).shows(batch_, head_, query_, key);
+    }
     return !step_.inputs.mask || !element<bool>(step_.inputs.mask, key);
   }
 

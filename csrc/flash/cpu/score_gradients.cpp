@@ -20,7 +20,10 @@ float Backward::load_delta(Lane lane, float* dout_row, float* out_row) const {
 }
 
 BackwardTile::BackwardTile(const Call& call)
-    : QueryTile(call), dout(call, call.v_stride), dq(0, call.qk_stride), out_row_(1, call.v_stride) {}
+    : QueryTile(call),
+      dout(call, call.v_stride),
+      dq(0, call.qk_stride),
+      out_row_(1, call.v_stride) {}
 
 void BackwardTile::load(const Call& call, Lanes source, const Backward& backward) {
   QueryTile::load(call, source);

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "common/packed_mask.h"
+
 namespace te_attn::flash_cpu {
 namespace {
 
@@ -14,12 +16,14 @@ Scorer::Scorer(const Call& call)
       scores_(kTile, kTile),
       derivative_(tile_if(call.problem.softcap > 0)),
       factors_(tile_if(call.problem.dropout > 0)),
-      by_lane_(tile_if(call.inputs.bias || call.inputs.mask)),
+      by_lane_(tile_if(call.inputs.bias || call.inputs.mask || call.inputs.mask_blocks)),
       by_key_(by_lane_) {}
 
 std::optional<Scores> Scorer::scores(const QueryTile& tile, const KeyTile& key_tile, Range keys) {
   const TileMath& math = call_.math;
-  const Hidden hidden = call_.inputs.mask ? hidden_by_mask(tile, keys) : Hidden::kNone;
+  const Hidden hidden = call_.inputs.mask          ? hidden_by_mask(tile, keys)
+                        : call_.inputs.mask_blocks ? hidden_by_blocks(tile, keys)
+                                                   : Hidden::kNone;
   if (hidden == Hidden::kAll) return std::nullopt;
 
   const Scores scores{scores_[0], size_of(keys), tile.count};
@@ -65,12 +69,36 @@ Scorer::Hidden Scorer::hidden_by_mask(const QueryTile& tile, Range keys) const {
   return any ? Hidden::kAll : Hidden::kNone;
 }
 
+Scorer::Hidden Scorer::hidden_by_blocks(const QueryTile& tile, Range keys) {
+  constexpr int kBlock = PackedMask::kBlock;
+  static_assert(kTile <= kBlock, "a tile's keys lie in two blocks at most");
+  const PackedMask mask = PackedMask::of_block_mask(call_.inputs);
+  const int skipped = keys.begin % kBlock;
+  const uint64_t whole = ~uint64_t{0} >> (kBlock - size_of(keys));
+  uint64_t any = 0, all = whole;
+  for (int index = 0; index < tile.count; ++index) {
+    const Lane lane = tile.lanes[index];
+    const auto bits_around = [&](int key) {
+      return mask.visible_in(mask.block_at(lane.batch, lane.head, lane.row, key), lane.row);
+    };
+    uint64_t visible = bits_around(keys.begin) >> skipped;
+    if (skipped) visible |= bits_around(keys.end - 1) << (kBlock - skipped);
+    visible_[index] = visible;
+    any |= visible, all &= visible;
+  }
+  return all == whole ? Hidden::kNone : any & whole ? Hidden::kSome : Hidden::kAll;
+}
+
 void Scorer::apply_mask(const QueryTile& tile, Range keys, Scores scores) {
   const int64_t stride = call_.inputs.mask.stride[3];
   for (int lane = 0; lane < tile.count; ++lane) {
-    const uint8_t* const row = mask_row(tile.lanes[lane], keys);
     float* const hidden = by_lane_[lane];
-    for (int key = 0; key < scores.keys; ++key) hidden[key] = row[key * stride];
+    if (call_.inputs.mask_blocks) {
+      for (int key = 0; key < scores.keys; ++key) hidden[key] = !(visible_[lane] >> key & 1);
+    } else {
+      const uint8_t* const row = mask_row(tile.lanes[lane], keys);
+      for (int key = 0; key < scores.keys; ++key) hidden[key] = row[key * stride];
+    }
   }
   call_.math.transpose(by_lane_[0], tile.count, kTile, by_key_[0]);
   call_.math.hide_where(scores, by_key_[0]);

@@ -23,6 +23,7 @@ class Scorer {
 
   const uint8_t* mask_row(Lane lane, Range keys) const;
   Hidden hidden_by_mask(const QueryTile& tile, Range keys) const;
+  Hidden hidden_by_blocks(const QueryTile& tile, Range keys);
   void apply_mask(const QueryTile& tile, Range keys, Scores scores);
   void add_bias(const QueryTile& tile, Range keys, Scores scores);
   void hide_padding(int batch, Range keys, Scores scores) const;
@@ -30,6 +31,7 @@ class Scorer {
   const Call& call_;
   Scratch scores_, derivative_, factors_;
   Scratch by_lane_, by_key_;  // a tile of the bias or the mask, as stored and transposed
+  uint64_t visible_[kTile];   // each lane's keys under a block mask, from the first of the range
 };
 
 }  // namespace te_attn::flash_cpu
