@@ -2,6 +2,7 @@
 #include <string>
 
 #include "bindings/cache_key.h"
+#include "bindings/fields.h"
 #include "bindings/launch.h"
 #include "bindings/parts.h"
 
@@ -20,16 +21,18 @@ int window_bound(int64_t bound) {
   return bound < 0 ? kUnbounded : static_cast<int>(smaller<int64_t>(bound, kUnbounded));
 }
 
-Problem read_problem(const py::object& source) {
-  const auto integer = [&](const char* name) { return source.attr(name).cast<int>(); };
-  const auto real = [&](const char* name) { return source.attr(name).cast<double>(); };
-  const auto flag = [&](const char* name) { return source.attr(name).cast<bool>(); };
-  const auto text = [&](const char* name) { return source.attr(name).cast<std::string>(); };
+}  // namespace
+
+Problem read_problem(const Fields& source) {
+  const auto integer = [&](const char* name) { return source.count(name); };
+  const auto real = [&](const char* name) { return source.real(name); };
+  const auto flag = [&](const char* name) { return source.flag(name); };
+  const auto text = [&](const char* name) { return source.text(name); };
   const auto extent = [&](const char* format, const char* length, const char* tokens) {
     const bool packed = text(format) == "thd";
     return Extent{integer(packed ? tokens : length), integer(length), packed};
   };
-  const auto [left, right] = source.attr("window").cast<std::pair<int64_t, int64_t>>();
+  const std::vector<int64_t> window = source.integers("window");
 
   Problem problem;
   problem.dtype = dtype_named(text("dtype"));
@@ -41,8 +44,8 @@ Problem read_problem(const py::object& source) {
   problem.head_v = integer("head_v");
   problem.q = extent("q_format", "seq_q", "tokens_q");
   problem.kv = extent("kv_format", "seq_kv", "tokens_kv");
-  problem.window_left = window_bound(left);
-  problem.window_right = window_bound(right);
+  problem.window_left = window_bound(window.at(0));
+  problem.window_right = window_bound(window.at(1));
   problem.bottom_right = flag("bottom_right");
   problem.scale = real("scale");
   problem.bias_scale = real("bias_scale");
@@ -54,10 +57,10 @@ Problem read_problem(const py::object& source) {
   return problem;
 }
 
-}  // namespace
-
 PYBIND11_MODULE(_C, module) {
-  py::class_<Problem>(module, "Problem").def(py::init(&read_problem));
+  py::class_<Problem>(module, "Problem").def(py::init([](py::handle source) {
+    return read_problem(PythonFields(source));
+  }));
   py::class_<Kernels>(module, "Kernels");
   py::class_<OperandSlots>(module, "OperandSlots").def(py::init<py::dict, py::dict>());
   py::class_<Launch>(module, "Launch")
