@@ -16,6 +16,7 @@ except ImportError as _error:  # the core and `explain --arch` do without it
 else:
     from te_attn import _released_names, backends, context_parallel  # noqa: F401
     from te_attn._torch.arguments.scores import prepare_mask
+    from te_attn._torch.autocast import autocast
     from te_attn._torch.function import attention
     from te_attn._torch.inference.params import InferenceParams
     from te_attn._torch.module import DotProductAttention
@@ -26,6 +27,7 @@ __all__ = [
     "NoBackendError",
     "__version__",
     "attention",
+    "autocast",
     "backends",
     "context_parallel",
     "prepare_mask",

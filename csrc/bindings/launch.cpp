@@ -50,6 +50,7 @@ OperandSlots::OperandSlots(const py::dict& table, const py::dict& gradients) {
   bias = slot("bias"), sink = slot("sink"), slopes = slot("slopes");
   mask = slot("mask"), packed_mask = slot("packed_mask");
   seed = slot("seed"), page_table = slot("page_table");
+  q_descale = slot("q_descale"), k_descale = slot("k_descale"), v_descale = slot("v_descale");
   q_rows = rows("q"), kv_rows = rows("kv");
   dq = gradient("q"), dk = gradient("k"), dv = gradient("v");
   dbias = gradient("bias"), dsink = gradient("sink");
@@ -123,8 +124,11 @@ Tensors Launch::read_forward(const Items& operands, const Items& results) const 
   inputs.sink = operands.view(slots_.sink);
   inputs.seed = operands.view(slots_.seed);
   inputs.page_table = operands.view(slots_.page_table);
+  inputs.q_descale = operands.view(slots_.q_descale);
+  inputs.k_descale = operands.view(slots_.k_descale);
+  inputs.v_descale = operands.view(slots_.v_descale);
   tensors.outputs = {read_merged_heads(results[0]), view_of(results[1], 3), view_of(results[2], 3),
-                     view_of(results[3], 3)};
+                     view_of(results[3], 3), read_merged_heads(results[4])};
   return tensors;
 }
 
@@ -150,6 +154,7 @@ Tensor Launch::read_matrix(py::handle stored, bool is_sequence_first, int part) 
 }
 
 Tensor Launch::read_merged_heads(py::handle stored) const {
+  if (stored.is_none()) return {};
   Tensor matrix = view_of(stored, 3);
   const int64_t step = matrix.stride[2];
   set_axis(matrix, 2, problem_.heads, step * problem_.head_v);

@@ -54,6 +54,9 @@ Problem read_problem(const Fields& source) {
   problem.head_offset = integer("head_offset");
   problem.batch_offset = integer("batch_offset");
   problem.deterministic = flag("deterministic");
+  problem.precise = flag("precise");
+  problem.batch_invariant = flag("batch_invariant");
+  problem.fp8 = flag("fp8");
   return problem;
 }
 

@@ -11,7 +11,7 @@ class Operand(NamedTuple):
     """One row of the table."""
 
     rank: int  # of its view. It may be stored with more or fewer axes of size 1
-    dtype: str  # a name; or "input", "input or float32" or "statistic", which follow q's
+    dtype: str  # a name; "own"; or "input", "input or float32" or "statistic", which follow q's
     contiguous: bool = True
     gradient: bool = False
     per_key: bool = False  # its last axis runs over the keys, or has size 1
@@ -23,6 +23,8 @@ class Operand(NamedTuple):
 _MATRIX = Operand(4, "input", contiguous=False, gradient=True)
 _PER_SCORE = Operand(4, "bool", contiguous=False, per_key=True)
 _LENGTHS = Operand(1, "int32")
+_DESCALE = Operand(2, "float32", contiguous=False, feature="e4m3")
+_CAPTURED = Operand(4, "own", contiguous=False, gradient=True, feature="score_function")
 
 
 class Operands(NamedTuple):
@@ -50,6 +52,19 @@ class Operands(NamedTuple):
     kv_starts: Annotated[Tensor, _LENGTHS] = None
     kv_padding: Annotated[Tensor, Operand(2, "bool", per_key=True)] = None
     kv_offsets: Annotated[Tensor, _LENGTHS] = None
+    # What an e4m3 input is multiplied by. They broadcast to [batch, kv_heads], and None is 1.
+    q_descale: Annotated[Tensor, _DESCALE] = None
+    k_descale: Annotated[Tensor, _DESCALE] = None
+    v_descale: Annotated[Tensor, _DESCALE] = None
+    # The tensors that a score function reads, by slot.
+    captured_0: Annotated[Tensor, _CAPTURED] = None
+    captured_1: Annotated[Tensor, _CAPTURED] = None
+    captured_2: Annotated[Tensor, _CAPTURED] = None
+    captured_3: Annotated[Tensor, _CAPTURED] = None
+    captured_4: Annotated[Tensor, _CAPTURED] = None
+    captured_5: Annotated[Tensor, _CAPTURED] = None
+    captured_6: Annotated[Tensor, _CAPTURED] = None
+    captured_7: Annotated[Tensor, _CAPTURED] = None
 
 
 TABLE: dict[str, Operand] = {
@@ -58,6 +73,7 @@ TABLE: dict[str, Operand] = {
 PLACES = {name: place for place, name in enumerate(TABLE)}
 DIFFERENTIABLE = tuple(name for name, operand in TABLE.items() if operand.gradient)
 BY_KEYWORD = tuple(name for name, operand in TABLE.items() if operand.feature)
+CAPTURED = tuple(name for name, operand in TABLE.items() if operand is _CAPTURED)
 pick_differentiable = itemgetter(*(PLACES[name] for name in DIFFERENTIABLE))
 
 
@@ -108,6 +124,18 @@ class Outputs(NamedTuple):
     # unfused get it for any call that needs a gradient, to stay exact at very large scores.
     lse_residual: Tensor = None
     row_max: Tensor = None  # for max logit: the largest visible score, or -inf
+
+
+class Results(NamedTuple):
+    """What a forward allocates: `Outputs`, with the heads of `out` merged, and then later ones."""
+
+    out: Tensor
+    lse: Tensor
+    lse_residual: Tensor = None
+    row_max: Tensor = None
+    # What rounding took from `out`, with its shape and dtype: for `precise` in 16 bits, with a
+    # gradient. A backend that declares that feature gets its view as a keyword, in both passes.
+    out_residual: Tensor = None
 
 
 class Gradients(NamedTuple):

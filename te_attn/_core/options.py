@@ -48,3 +48,11 @@ class Options(NamedTuple):
     return_max_logit: bool = False
     deterministic: bool = False  # the environment and torch's flag can also ask for it
     backend: str | None = None
+
+    precise: bool = False
+    batch_invariant: bool = False  # the environment can also ask for it
+    invariant_if_possible: bool = False  # the same, but a call that flash refuses goes without
+    fp8: bool = False
+
+    score_function: str | None = None  # as `ScoreFunction.to_text` writes it
+    captured_gradients: int = 0  # bit i is set if captured tensor i needs a gradient

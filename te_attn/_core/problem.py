@@ -6,6 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, fields
 from functools import cached_property
 
+from te_attn._core.score.program import ScoreFunction
+
 MOST_DECODED_ROWS = 16  # a call with more queries is no step of decoding
 
 _FIRST_FEATURES: dict[str, Callable[[Problem], object]] = {
@@ -32,14 +34,20 @@ _FIRST_FEATURES: dict[str, Callable[[Problem], object]] = {
 # What a backend that declares nothing is taken to know. Its rules cannot refuse a feature that is
 # newer than it is, so this set never grows.
 FIRST_FEATURES = frozenset(_FIRST_FEATURES)
-_FEATURES = {**_FIRST_FEATURES}  # a new feature goes here
+_FEATURES = _FIRST_FEATURES | {  # a new feature goes here
+    "precise": lambda p: p.precise,
+    "batch_invariant": lambda p: p.batch_invariant,
+    "e4m3": lambda p: p.e4m3,
+    "score_function": lambda p: p.score_function,
+}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Problem:
     """Everything about a call but the values in its tensors."""
 
-    dtype: str  # as torch spells it: "float16", "bfloat16", "float32" or "float64"
+    dtype: str  # "float16", "bfloat16", "float32" or "float64": the output's, and the inputs'
+    e4m3: str = ""  # but for these, which have 8 bits: "kv" or "qkv"
     batch: int  # number of sequences
     heads: int
     kv_heads: int
@@ -69,6 +77,7 @@ class Problem:
     bias_shape: tuple[int, ...] = ()
     bias_dtype: str = ""  # the inputs' dtype or "float32"
     slopes_per_sequence: bool = False  # the ALiBi slopes have a batch axis
+    score_function: ScoreFunction | None = None
     has_sink: bool = False
     dropout: float = 0.0
 
@@ -79,10 +88,14 @@ class Problem:
 
     needs_grad: bool = False
     needs_bias_grad: bool = False
+    captured_gradients: tuple[int, ...] = ()  # the slots of the captured tensors that need one
     higher_order: bool = False  # torch.func, forward mode, or a second derivative
     returns_lse: bool = False  # so the backward may receive a gradient for it
     returns_max_logit: bool = False
     deterministic: bool = False
+    precise: bool = False  # docs/precision.md describes these two
+    batch_invariant: bool = False
+    fp8: bool = False  # 8-bit products are permitted. A backend sees True only if it uses them
 
     # The feature and dtype of each operand given that no field above describes.
     other_operands: tuple[tuple[str, str], ...] = ()
@@ -115,6 +128,10 @@ class Problem:
         rows_q = self.tokens_q if self.q_format == "thd" else self.seq_q
         rows_kv = self.tokens_kv if self.kv_format == "thd" else self.seq_kv
         return 0 in (self.batch, self.seq_q, self.seq_kv, rows_q, rows_kv)
+
+    @property
+    def needs_captured_grad(self) -> bool:
+        return bool(self.captured_gradients)
 
     @property
     def has_bias_tensor(self) -> bool:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from te_attn._torch.arguments.call import check_call
 from te_attn._torch.arguments.scores import PreparedMask
+from te_attn._torch.autocast import permits_fp8
 from te_attn._torch.op.attend import attend
 from te_attn._torch.symbolic import Traced
 
@@ -46,6 +47,12 @@ def attention(
     return_max_logit: bool = False,
     deterministic: bool = False,
     backend: str | None = None,
+    precise: bool = False,
+    batch_invariant: bool = False,
+    fp8: bool = False,
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
 ) -> Any:
     """Scaled dot-product attention, with the arguments and defaults of `DotProductAttention`.
 
@@ -57,6 +64,9 @@ def attention(
         return_lse: Also return each row's log-sum-exp, sink included: [batch, heads, seq_q], or
             [heads, tokens] for thd. It is differentiable, and -inf for an empty or padded row.
         deterministic: Demand a backward that gives the same bits every time.
+        q_descale, k_descale, v_descale: What float8_e4m3fn inputs are multiplied by: float32
+            tensors that broadcast to [batch, kv_heads]. Keys and values may be e4m3 without the
+            queries. The output has the queries' dtype, or else bfloat16, and no gradient.
 
     Returns:
         The output with its heads merged into the last axis. With `return_lse` or
@@ -79,6 +89,9 @@ def attention(
         "return_max_logit": return_max_logit,
         "deterministic": deterministic,
         "backend": backend,
+        "precise": precise,
+        "batch_invariant": batch_invariant,
+        "fp8": fp8 or permits_fp8(),
     }
     tensors = {
         "query_layer": query_layer,
@@ -94,6 +107,9 @@ def attention(
         "core_attention_bias": core_attention_bias,
         "alibi_slopes": alibi_slopes,
         "softmax_offset": softmax_offset,
+        "q_descale": q_descale,
+        "k_descale": k_descale,
+        "v_descale": v_descale,
     }
     try:
         out, lse, max_logit = attend(check_call, scalars, tensors, qkv_format == "bshd", None)

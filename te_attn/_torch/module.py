@@ -14,7 +14,8 @@ from te_attn._core.selection.selector import Selection
 from te_attn._core.selection.settings import backend_name
 from te_attn._torch.arguments import options as check
 from te_attn._torch.arguments.order import softcap_may_be_left_out
-from te_attn._torch.arguments.scalars import choice, integer
+from te_attn._torch.arguments.scalars import choice, flag, integer
+from te_attn._torch.autocast import permits_fp8
 from te_attn._torch.function import Mask
 from te_attn._torch.inference.attend import attend_cached
 from te_attn._torch.inference.params import InferenceParams
@@ -29,10 +30,7 @@ from te_attn._torch.symbolic import Traced
 from te_attn._torch.warn import warn
 
 SOFTMAX_TYPES = ("vanilla", "off-by-one", "learnable")
-_MISSING_FEATURES = (
-    *("fp8_output", "bf16_backward"),
-    *("score_mod", "score_mod_bprop", "score_mod_tensors", "score_mod_bprop_tensors"),
-)
+_SCORE_MOD = ("score_mod", "score_mod_bprop", "score_mod_tensors", "score_mod_bprop_tensors")
 
 
 class DotProductAttention(torch.nn.Module):
@@ -53,9 +51,14 @@ class DotProductAttention(torch.nn.Module):
         softcap: Squashes each scaled score s to softcap * tanh(s / softcap); 0 or None is off.
         softmax_type: "vanilla", "off-by-one" or "learnable".
         backend: Forces "flash", "fused" or "unfused".
+        precise: More exact gradients in 16 bits, for one more saved tensor of the output's size.
+        batch_invariant: A row's output has the same bits whatever else is in the call.
+        fp8: Permits 8-bit products where they are faster, as `te_attn.autocast` does.
     """
 
-    load_balancing_strategy: Enum | str = "dual_chunk_swap"  # for modules pickled without one
+    # For modules that were pickled without them.
+    load_balancing_strategy: Enum | str = "dual_chunk_swap"
+    precise = batch_invariant = fp8 = False
 
     @softcap_may_be_left_out
     def __init__(
@@ -85,6 +88,9 @@ class DotProductAttention(torch.nn.Module):
         name: str | None = None,
         *,
         backend: str | None = None,
+        precise: bool = False,
+        batch_invariant: bool = False,
+        fp8: bool = False,
     ) -> None:
         super().__init__()
         self._set_heads(num_attention_heads, num_gqa_groups, kv_channels, tp_size, tp_group)
@@ -111,6 +117,8 @@ class DotProductAttention(torch.nn.Module):
         self.name = name
         self.softcap = check.score_cap(softcap)
         self.backend = backend_name("backend", backend)
+        self.precise, self.fp8 = flag("precise", precise), flag("fp8", fp8)
+        self.batch_invariant = flag("batch_invariant", batch_invariant)
         self.softmax_offset: torch.nn.Parameter | None = None
         if self.softmax_type == "learnable":
             local_heads = self.num_attention_heads // self.tp_size
@@ -213,11 +221,15 @@ class DotProductAttention(torch.nn.Module):
 
         `checkpoint_core_attention`, `fast_zero_fill`, `pad_between_seqs`, `num_splits` and
         `thd_attention_policy_dispatch` change nothing: no backend keeps its scores, and gaps and
-        splits are always handled.
+        splits are always handled. Nor does `bf16_backward`: gradients have their inputs' dtype.
         """
-        unsupported = (fp8_output, bf16_backward, score_mod, score_mod_bprop)
-        if any(unsupported) or score_mod_tensors or score_mod_bprop_tensors:
-            _refuse_missing_features(*unsupported, score_mod_tensors, score_mod_bprop_tensors)
+        fp8 = self.fp8 or permits_fp8(self._record)
+        if fp8_output and fp8:
+            raise ValueError("fp8_output is set; expected False, as the output has 16 bits")
+        if score_mod or score_mod_bprop or score_mod_tensors or score_mod_bprop_tensors:
+            _refuse_score_mod(
+                score_mod, score_mod_bprop, score_mod_tensors, score_mod_bprop_tensors
+            )
         if thd_attention_policy_dispatch != "auto":
             choice("thd_attention_policy_dispatch", thd_attention_policy_dispatch, DISPATCHES)
         qkv_format = self.qkv_format if qkv_format is None else qkv_format
@@ -249,6 +261,9 @@ class DotProductAttention(torch.nn.Module):
             "qkv_interleave_dim": qkv_interleave_dim,
             "return_max_logit": self.return_max_logit,
             "backend": self.backend,
+            "precise": self.precise,
+            "batch_invariant": self.batch_invariant,
+            "fp8": fp8,
             "layer": (
                 self.hidden_size_per_attention_head_k,
                 self.hidden_size_per_attention_head_v,
@@ -353,8 +368,7 @@ class DotProductAttention(torch.nn.Module):
         )
 
 
-def _refuse_missing_features(*values: Any) -> None:
-    for name, value in zip(_MISSING_FEATURES, values, strict=True):
+def _refuse_score_mod(*values: Any) -> None:
+    for name, value in zip(_SCORE_MOD, values, strict=True):
         if value:
-            feature = "score_mod" if "score" in name else "FP8 attention"
-            raise ValueError(f"{name} is set; expected its default, as te_attn has no {feature}")
+            raise ValueError(f"{name} is set; expected its default, as te_attn has no score_mod")

@@ -13,13 +13,17 @@ from torch.nn.functional import pad
 from te_attn._core.operands import Operands
 from te_attn._core.options import Options
 from te_attn._torch.arguments.call import Checked, check_call
+from te_attn._torch.arguments.options import IF_POSSIBLE
+from te_attn._torch.arguments.qkv import E4M3
 from te_attn._torch.arguments.rows import cumulative, integers
 from te_attn._torch.arguments.scalars import tensor
 from te_attn._torch.op.attend import attend_checked, check_only
+from te_attn._torch.op.layout import output_dtype
 from te_attn.integrations._band import CAUSAL, Band
 from te_attn.integrations._scalars import flag, number
 
 _LARGEST_INDEX = 2**31 - 1
+_DESCALES = ("q_descale", "k_descale", "v_descale")
 
 
 def visible_band(causal: bool, window_size: Any) -> Band:
@@ -52,6 +56,17 @@ def score_keywords(
         "core_attention_bias_type": "no_bias" if alibi_slopes is None else "alibi",
         "alibi_slopes": alibi_slopes,
     }
+
+
+def kernel_keywords(
+    q: Any, k: Any, descales: Sequence[Tensor | None], num_splits: int | None
+) -> dict[str, Any]:
+    """As in FlashAttention-3, a descale is not read beside an input that is not e4m3."""
+    keywords: dict[str, Any] = {"batch_invariant": IF_POSSIBLE} if num_splits == 1 else {}
+    for name, descale, matrix in zip(_DESCALES, descales, (q, k, k), strict=True):
+        if descale is not None and getattr(matrix, "dtype", None) == E4M3:
+            keywords[name] = descale
+    return keywords
 
 
 def as_flash_attn_lse(lse: Tensor) -> Tensor:
@@ -92,9 +107,10 @@ def check_out(out: object, q: Tensor, v: Tensor) -> None:
     if out is None:
         return
     out, expected = tensor("out", out, q.device), [*q.shape[:-1], tensor("v", v).size(-1)]
-    if list(out.shape) != expected or out.dtype != q.dtype:
+    if list(out.shape) != expected or out.dtype != output_dtype(q):
         raise ValueError(
-            f"out is {out.dtype} of shape {list(out.shape)}; expected {q.dtype} of {expected}"
+            f"out is {out.dtype} of shape {list(out.shape)}; "
+            f"expected {output_dtype(q)} of {expected}"
         )
 
 
@@ -107,7 +123,7 @@ def check_caches(k: Tensor, v: Tensor, q: Tensor) -> None:
             f"the caches have shapes {list(k.shape)} and {list(v.shape)}; "
             "expected them not to be empty, and to differ in head size at most"
         )
-    if not k.dtype == v.dtype == q.dtype:
+    if k.dtype != v.dtype or k.dtype not in (q.dtype, E4M3):
         raise TypeError(f"the caches are {k.dtype} and {v.dtype}; expected q's dtype, {q.dtype}")
 
 
@@ -130,6 +146,7 @@ class CacheCall(NamedTuple):
             "alibi_slopes",
             "softmax_offset",
             "cu_seqlens_q_padded",
+            *_DESCALES,
         ):
             tensors[name] = keywords.pop(name, None)
         return cls(*check_only(_check_cache_call, keywords, tensors, None))

@@ -19,6 +19,7 @@ from te_attn.integrations._flash_attn_calls import (
     check_caches,
     check_out,
     indices,
+    kernel_keywords,
     running_total,
     score_keywords,
     used_rows,
@@ -56,10 +57,15 @@ def flash_attn_func(
     *,
     learnable_sink: Tensor | None = None,
     out: Tensor | None = None,
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
+    num_splits: int = 0,
 ) -> Any:
     """q, k and v are [batch, seq, heads, d]."""
     tensors = {"query_layer": q, "key_layer": k, "value_layer": v}
     keywords = {**_DENSE, "softmax_offset": learnable_sink}
+    keywords.update(kernel_keywords(q, k, (q_descale, k_descale, v_descale), num_splits))
     scores = (softmax_scale, causal, window_size, softcap, alibi_slopes)
     return _attend(tensors, keywords, scores, dropout_p, deterministic, return_attn_probs, out)
 
@@ -122,11 +128,16 @@ def flash_attn_varlen_func(
     leftpad_k: Tensor | None = None,
     learnable_sink: Tensor | None = None,
     out: Tensor | None = None,
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
+    num_splits: int = 0,
 ) -> Any:
     """q, k and v are [tokens, heads, d]. With a table, k and v are [pages, page size, heads, d]."""
     tensors = {"query_layer": q, "key_layer": k, "value_layer": v, "block_table": block_table}
     keywords = _packed(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
     keywords["softmax_offset"] = learnable_sink
+    keywords.update(kernel_keywords(q, k, (q_descale, k_descale, v_descale), num_splits))
     if seqused_q is not None:
         keywords.update(used_rows("q", cu_seqlens_q, seqused_q))
     if block_table is None:

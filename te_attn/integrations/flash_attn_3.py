@@ -1,6 +1,6 @@
 """Drop-ins for the functions of FlashAttention-3, whose arguments come in another order than 2's.
 
-`num_splits`, `pack_gqa`, `sm_margin` and `scheduler_metadata` tune its kernels, and are not used.
+`pack_gqa`, `sm_margin` and `scheduler_metadata` tune its kernels, and are not used.
 """
 
 from __future__ import annotations
@@ -41,7 +41,7 @@ def flash_attn_func(
     out: Tensor | None = None,
 ) -> Any:
     """q, k and v are [batch, seq, heads, d]. `return_attn_probs` gives `(out, lse)`."""
-    _refuse_unsupported(qv, q_descale, k_descale, v_descale, attention_chunk)
+    _refuse_unsupported(qv, attention_chunk)
     result = flash_attn.flash_attn_func(
         q,
         k,
@@ -54,6 +54,10 @@ def flash_attn_func(
         return_attn_probs=return_attn_probs,
         learnable_sink=learnable_sink,
         out=out,
+        q_descale=q_descale,
+        k_descale=k_descale,
+        v_descale=v_descale,
+        num_splits=num_splits,
     )
     return _out_and_lse(result) if return_attn_probs else result
 
@@ -87,7 +91,7 @@ def flash_attn_varlen_func(
     out: Tensor | None = None,
 ) -> Any:
     """q, k and v are [tokens, heads, d]. `seqused_*` count the real rows of each sequence."""
-    _refuse_unsupported(qv, q_descale, k_descale, v_descale, attention_chunk)
+    _refuse_unsupported(qv, attention_chunk)
     result = flash_attn.flash_attn_varlen_func(
         q,
         k,
@@ -106,6 +110,10 @@ def flash_attn_varlen_func(
         seqused_k=seqused_k,
         learnable_sink=learnable_sink,
         out=out,
+        q_descale=q_descale,
+        k_descale=k_descale,
+        v_descale=v_descale,
+        num_splits=num_splits,
     )
     return _out_and_lse(result) if return_attn_probs else result
 
@@ -150,7 +158,7 @@ def flash_attn_with_kvcache(
 
     With `cu_seqlens_q`, q is [tokens, heads, d], and the caches must already hold the new tokens.
     """
-    _refuse_unsupported(qv, q_descale, k_descale, v_descale, attention_chunk)
+    _refuse_unsupported(qv, attention_chunk)
     _refuse("rotary positions apart from cache_seqlens", rotary_seqlens=rotary_seqlens)
     if k is not None:
         _refuse("packed keys to append", cu_seqlens_k_new=cu_seqlens_k_new)
@@ -161,7 +169,10 @@ def flash_attn_with_kvcache(
         "softcap": softcap,
         "learnable_sink": learnable_sink,
         "out": out,
+        "num_splits": num_splits,
     }
+    descales = {"q_descale": q_descale, "k_descale": k_descale, "v_descale": v_descale}
+    shared.update({name: descale for name, descale in descales.items() if descale is not None})
     appending: dict[str, Any] = {"k": k, "v": v, "rotary_cos": rotary_cos, "rotary_sin": rotary_sin}
     if cu_seqlens_q is None:
         result = flash_attn.flash_attn_with_kvcache(
@@ -213,9 +224,8 @@ def _pages(table: Tensor | None, rows: Tensor | None, batch: int, cache: Tensor)
     return torch.arange(batch, dtype=torch.int32, device=cache.device)[:, None]
 
 
-def _refuse_unsupported(qv: Any, q_scale: Any, k_scale: Any, v_scale: Any, chunk: int) -> None:
+def _refuse_unsupported(qv: Any, chunk: int) -> None:
     _refuse("a second query, for the values", qv=qv)
-    _refuse("FP8 inputs", q_descale=q_scale, k_descale=k_scale, v_descale=v_scale)
     _refuse("chunks: make each a sequence of its own", attention_chunk=chunk or None)
 
 

@@ -21,7 +21,6 @@ from torch import Tensor
 
 from te_attn import DotProductAttention
 from te_attn._torch.selection.choices import current_settings
-from te_attn._torch.warn import warn
 
 __all__ = ["CoreAttention"]
 
@@ -34,7 +33,6 @@ _PACKING_FIELDS = (
     "max_seqlen_q",
     "max_seqlen_kv",
 )
-_FP8_SETTINGS = ("fp8_dot_product_attention", "fp8_multi_head_attention")
 _PACKED_MASK_TYPES = {
     "no_mask": "padding",
     "causal": "padding_causal",
@@ -59,20 +57,12 @@ class CoreAttention(DotProductAttention):
         cp_comm_type: str | None = "p2p",
         pg_collection: Any = None,
     ) -> None:
-        if getattr(config, "batch_invariant_mode", False) or num_splits is not None:
-            raise NotImplementedError(
-                "te_attn chooses kernels by batch size and length, so it cannot honour "
-                "batch_invariant_mode or num_splits"
-            )
         demanded = current_settings().deterministic or torch.are_deterministic_algorithms_enabled()
         if config.deterministic_mode and not demanded:
             raise ValueError(
                 "deterministic_mode is on; expected NVTE_ALLOW_NONDETERMINISTIC_ALGO=0 or "
                 "torch.use_deterministic_algorithms(True) as well"
             )
-        for name in _FP8_SETTINGS:
-            if getattr(config, name, False):
-                warn(f"{name} is set, but te_attn computes attention in the dtype of its inputs")
         if attention_dropout is None:
             attention_dropout = config.attention_dropout
         windowed = is_layer_window_attention(
@@ -96,6 +86,9 @@ class CoreAttention(DotProductAttention):
             softmax_type=config.softmax_type,
             return_max_logit=tracks_max_logit,
             softcap=getattr(config, "attn_logit_softcapping", None),
+            # Any fixed number of splits asks for results that do not depend on the batch.
+            batch_invariant=bool(getattr(config, "batch_invariant_mode", False) or num_splits),
+            fp8=_permits_fp8(config, layer_number),
         )
         if config.softmax_type == "learnable":  # so that gradient clipping counts every rank's
             set_tensor_model_parallel_attributes(self.softmax_offset, True, 0, 1)
@@ -184,6 +177,15 @@ class CoreAttention(DotProductAttention):
             dist.get_process_group_ranks(group) if isinstance(group, dist.ProcessGroup) else None
         )
         self.set_context_parallel_group(group, ranks, None, self.cp_comm_type)
+
+
+def _permits_fp8(config: Any, layer_number: int) -> bool:
+    """Layers count from 1, over all pipeline stages."""
+    if not config.fp8 or not (config.fp8_dot_product_attention or config.fp8_multi_head_attention):
+        return False
+    last = config.num_layers - config.num_layers_at_end_in_bf16
+    is_in_the_middle = config.num_layers_at_start_in_bf16 < layer_number <= last
+    return is_in_the_middle or not config.first_last_layers_bf16
 
 
 def _has_query_axis(mask: Any) -> bool:

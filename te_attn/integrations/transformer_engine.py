@@ -49,9 +49,13 @@ def replace_attention(model: Module) -> Module:
 
 
 class _CoreAttention(te_attn.DotProductAttention):
+    def forward(self, *arguments: Any, fp8_output: bool = False, **keywords: Any) -> Any:  # type: ignore[override]
+        """`MultiheadAttention` asks for an FP8 output to save a cast, and takes 16 bits too."""
+        return super().forward(*arguments, **keywords)
+
     def get_qkv_quantization_capabilities(self) -> NoReturn:
         """`MultiheadAttention` asks this under a custom recipe."""
-        raise ValueError("fp8_mha is set; expected its default, as te_attn has no FP8 attention")
+        raise ValueError("fp8_mha is set in a custom recipe; expected fp8_dpa alone")
 
 
 def _convert(path: str, theirs: Any) -> Module:

@@ -132,8 +132,6 @@ def test_constructor_names_a_bad_argument(name, value):
 @pytest.mark.parametrize(
     "name",
     [
-        "fp8_output",
-        "bf16_backward",
         "score_mod",
         "score_mod_bprop",
         "score_mod_tensors",

@@ -143,7 +143,7 @@ def test_flash_attention_3_takes_packed_queries_against_a_cache(by, randn, ints,
     assert_near(out, torch.cat(each(q.split([5, 1]), *pieces, **SETTINGS)))
 
 
-@pytest.mark.parametrize("name", ["qv", "q_descale", "k_descale", "v_descale", "attention_chunk"])
+@pytest.mark.parametrize("name", ["qv", "attention_chunk"])
 def test_flash_attention_3_refuses_by_name(name):
     q, bounds = torch.zeros(1, 4, 2, 8), torch.tensor([0, 4])
     extra = {name: 2 if name == "attention_chunk" else q}

@@ -181,7 +181,6 @@ def test_a_batchs_context_group_holds_for_that_batch_alone(layer, hidden, device
 @pytest.mark.parametrize(
     ("changes", "error", "message"),
     [
-        ({"batch_invariant_mode": True}, NotImplementedError, "batch_invariant_mode"),
         ({"deterministic_mode": True}, ValueError, "NVTE_ALLOW_NONDETERMINISTIC_ALGO=0"),
         (
             {"context_parallel_size": 2, "attention_cp_layout": "contiguous"},
@@ -198,7 +197,23 @@ def test_settings_that_cannot_be_honoured_are_refused(changes, error, message):
 
 
 @pytest.mark.parametrize("name", ["fp8_dot_product_attention", "fp8_multi_head_attention"])
-def test_a_request_for_fp8_attention_gets_a_warning(name):
-    config = TransformerConfig(num_layers=1, hidden_size=128, num_attention_heads=4, **{name: True})
-    with pytest.warns(UserWarning, match=f"{name} is set"):
-        CoreAttention(config, 1, AttnMaskType.causal, "self")
+def test_the_config_permits_fp8_in_the_layers_that_have_it(name):
+    config = TransformerConfig(num_layers=3, hidden_size=128, num_attention_heads=4, **{name: True})
+
+    def permits(**changes):
+        vars(config).update(changes)
+        return [CoreAttention(config, n, AttnMaskType.causal, "self").fp8 for n in (1, 2, 3)]
+
+    assert permits() == [False] * 3
+    assert permits(fp8="hybrid") == [True] * 3
+    assert permits(first_last_layers_bf16=True) == [False, True, False]
+    assert permits(**{name: False}) == [False] * 3
+
+
+def test_the_config_or_fixed_splits_ask_for_batch_invariance():
+    config = TransformerConfig(num_layers=1, hidden_size=128, num_attention_heads=4)
+    arguments = config, 1, AttnMaskType.causal, "self"
+    assert not CoreAttention(*arguments).batch_invariant
+    assert CoreAttention(*arguments, num_splits=1).batch_invariant
+    config.batch_invariant_mode = True
+    assert CoreAttention(*arguments).batch_invariant

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
-from te_attn._core.capabilities import all_refusals
+from te_attn._core.capabilities import all_refusals, as_given_to, why_16_bits
 from te_attn._core.device import Device
 from te_attn._core.problem import Problem
 from te_attn._core.rules import BACKENDS
@@ -24,9 +24,17 @@ class Selection:
     refusals: dict[str, list[str]]  # every backend's reasons; empty for one that could run
     eligible: tuple[str, ...] = field(repr=False)  # those that could run, the chosen one first
     problem: Problem = field(repr=False)
+    why_16_bits: str | None = None  # if the call permits 8-bit products, and does not get them
+
+    @property
+    def uses_fp8(self) -> bool:
+        """Whether the backend quantises the call's inputs."""
+        return self.problem.fp8 and not self.why_16_bits
 
     def __str__(self) -> str:
         rows = [(self.backend, "selected", self.reason)]
+        if self.problem.fp8:
+            rows.append(("", "8 bits" if self.uses_fp8 else "16 bits", self.why_16_bits or ""))
         rows += [(name, "can run", "") for name in self.eligible if name != self.backend]
         return _table([("backend", "status", "reason"), *rows, *_refusal_rows(self.refusals)])
 
@@ -53,7 +61,19 @@ def select(problem: Problem, device: Device, settings: Settings) -> Selection:
     if settings.forced:
         order.sort(key=lambda name: name != settings.forced)
         reason = FORCED
-    return Selection(order[0], reason, refusals, tuple(order), problem)
+    why_16 = None
+    if problem.fp8:  # flash is the one that might have had 8-bit kernels, so its reason says most
+        why_16 = why_16_bits(BACKENDS[order[0]], problem, device)
+        why_16 = why_16 and (why_16_bits(BACKENDS["flash"], problem, device) or why_16)
+    return Selection(order[0], reason, refusals, tuple(order), problem, why_16)
+
+
+def invariant_if_possible(problem: Problem, device: Device, settings: Settings) -> Problem:
+    """With `batch_invariant`, unless that would leave the call with no backend."""
+    invariant = replace(problem, batch_invariant=True)
+    names = [settings.forced] if settings.forced else BACKENDS
+    is_refused = all(_refusals(name, invariant, device, settings) for name in names)
+    return problem if is_refused else invariant
 
 
 def _refusals(name: str, problem: Problem, device: Device, settings: Settings) -> list[str]:
@@ -73,6 +93,10 @@ def _rank(
     order, reason = [name for name in eligible if name in SWITCHES], ""
     if len(order) > 1:
         order, reason = ranking.rank(problem, device, order, tuned)
+        given = as_given_to(BACKENDS["flash"], problem, device)
+        if "flash" in order and (given.fp8 or given.e4m3):
+            order.sort(key=lambda name: name != "flash")
+            reason = "it has 8-bit kernels for this call"
     registered = [name for name in reversed(BACKENDS) if name in eligible and name not in SWITCHES]
     if registered:
         reason = "a registered backend comes before the built-in ones"

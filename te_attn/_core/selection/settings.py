@@ -17,6 +17,8 @@ _DEFAULTS = dict.fromkeys(SWITCHES.values(), 1) | {
     "NVTE_DEBUG_LEVEL": 0,
     "TE_ATTN_CHECK": 0,
     "TE_ATTN_AUTOTUNE": 0,
+    "TE_ATTN_PRECISE": 0,
+    "TE_ATTN_BATCH_INVARIANT": 0,
 }
 
 override: ContextVar[str | None] = ContextVar("te_attn_backend", default=None)
@@ -30,6 +32,8 @@ class Settings(NamedTuple):
     failures: tuple[tuple[str, str], ...] = ()  # backends that failed to plan this problem, and why
     tuned: tuple[tuple[str, float | None], ...] = ()  # each backend's time on such a problem here
     deterministic: bool = False
+    precise: bool = False
+    batch_invariant: bool = False
     autotune: bool = False
     check_values: bool = False
     verbosity: int = 0
@@ -42,6 +46,8 @@ def read_settings(forced: str | None) -> Settings:
         forced=forced,
         disabled=frozenset(name for name, variable in SWITCHES.items() if not number[variable]),
         deterministic=not number["NVTE_ALLOW_NONDETERMINISTIC_ALGO"],
+        precise=bool(number["TE_ATTN_PRECISE"]),
+        batch_invariant=bool(number["TE_ATTN_BATCH_INVARIANT"]),
         autotune=bool(number["TE_ATTN_AUTOTUNE"]),
         check_values=bool(number["TE_ATTN_CHECK"]),
         verbosity=number["NVTE_DEBUG"] * number["NVTE_DEBUG_LEVEL"],

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from te_attn._core.operands import Operands, Rows, row_operands
+from te_attn._core.operands import CAPTURED, Operands, Rows, row_operands
 from te_attn._core.options import Options
 from te_attn._torch.arguments import rows, scores
 from te_attn._torch.arguments.options import read_options, reads_mask, with_padding
-from te_attn._torch.arguments.qkv import Sizes, autocast_changes, read_qkv
+from te_attn._torch.arguments.qkv import Sizes, autocast_changes, read_descales, read_qkv
 from te_attn._torch.arguments.scalars import choice, integer, is_known
 
 
@@ -47,6 +47,10 @@ def check_arguments(
     core_attention_bias: Any = None,
     alibi_slopes: Any = None,
     softmax_offset: Any = None,
+    q_descale: Any = None,
+    k_descale: Any = None,
+    v_descale: Any = None,
+    captured: Sequence[Tensor] = (),
     qkv_interleave_dim: Any = -3,
     max_seqlen_q: Any = None,
     max_seqlen_kv: Any = None,
@@ -55,8 +59,9 @@ def check_arguments(
     cached_sequences: int = 0,
     **settings: Any,
 ) -> Checked:
-    """Takes the keywords of `te_attn.attention`, and three private ones.
+    """Takes the keywords of `te_attn.attention`, and a few private ones.
 
+    A `score_fn` comes traced, as `score_function` and the tensors that it has `captured`.
     With a `page_table`, which must be valid, keys and values are [pages, page size, heads, d]. A
     bias or mask spans the keys of `shards` context-parallel ranks. A key-value cache for
     `cached_sequences` will give the lengths later.
@@ -118,6 +123,8 @@ def check_arguments(
         sink=scores.read_sink(softmax_offset, sizes.heads, q.device),
         page_table=page_table,
         **row_operands(q_rows, kv_rows),
+        **read_descales(q, k, sizes, q_descale=q_descale, k_descale=k_descale, v_descale=v_descale),
+        **dict(zip(CAPTURED, captured, strict=False)),
     )
     return Checked(options, operands, autocast_changes(q=q, k=k, v=v), warnings, sizes)
 

@@ -5,11 +5,13 @@ from __future__ import annotations
 from typing import Any
 
 from te_attn._core.options import BIAS_TYPES, FORMATS, MASK_TYPES, Options
-from te_attn._core.selection.settings import backend_name
-from te_attn._torch.arguments.scalars import choice, integer, real
+from te_attn._core.selection.settings import backend_name, read_settings
+from te_attn._torch.arguments.scalars import choice, flag, integer, real
+from te_attn._torch.internals import constant_when_compiled
 
 UNBOUNDED = 1 << 29  # no sequence is as long
 _LARGEST = 3e38  # that float32 holds
+IF_POSSIBLE = "if possible"  # the drop-ins' `batch_invariant`: a call that flash refuses still runs
 
 
 def mask_type(value: object) -> str:
@@ -76,6 +78,11 @@ def score_cap(value: object) -> float:
     return real("softcap", value, 0, _LARGEST, "a positive finite number, or None")
 
 
+@constant_when_compiled  # it changes what a graph saves, so a graph keeps what it was traced with
+def _is_precise_everywhere() -> bool:
+    return read_settings(None).precise
+
+
 def read_options(
     *,
     qkv_format: object,
@@ -90,6 +97,10 @@ def read_options(
     return_max_logit: object = False,
     deterministic: object = False,
     backend: object = None,
+    precise: object = False,
+    batch_invariant: object = False,
+    fp8: object = False,
+    score_function: str | None = None,
 ) -> tuple[Options, list[str]]:
     """The options, and any warnings."""
     tensor_format = choice("qkv_format", qkv_format, FORMATS)
@@ -97,6 +108,7 @@ def read_options(
     if tensor_format == "thd" and (padded := with_padding(mask)) != mask:
         raise ValueError(f"attn_mask_type is {mask!r}; qkv_format 'thd' expects {padded!r}")
     bounds, bottom_right, warning = band(mask, window_size, bottom_right_diagonal)
+    if_possible = batch_invariant == IF_POSSIBLE
     options = Options(
         q_format=tensor_format,
         kv_format=tensor_format,
@@ -111,5 +123,10 @@ def read_options(
         return_max_logit=bool(return_max_logit),
         deterministic=bool(deterministic),
         backend=backend_name("backend", backend),
+        precise=flag("precise", precise) or _is_precise_everywhere(),
+        batch_invariant=not if_possible and flag("batch_invariant", batch_invariant),
+        invariant_if_possible=if_possible,
+        fp8=flag("fp8", fp8),
+        score_function=score_function,
     )
     return options, [warning] if warning else []

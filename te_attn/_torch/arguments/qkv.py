@@ -14,7 +14,8 @@ from te_attn._core.options import Options
 from te_attn._torch.arguments.scalars import integer, tensor
 
 _AUTOCAST_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
-_DTYPES = (*_AUTOCAST_DTYPES, torch.float64)
+E4M3 = torch.float8_e4m3fn
+_DTYPES = (*_AUTOCAST_DTYPES, torch.float64, E4M3)
 _AXES = {
     "sbhd": ("seq", "batch", "heads", "head size"),
     "bshd": ("batch", "seq", "heads", "head size"),
@@ -42,6 +43,8 @@ def read_qkv(
     if qkv is None and kv is None:
         q = _first("query_layer", q)
         k, v = _like("key_layer", k, q), _like("value_layer", v, q)
+        if (k.dtype == E4M3) != (v.dtype == E4M3):
+            raise TypeError(f"value_layer is {v.dtype}; expected key_layer's dtype, {k.dtype}")
         k_shape, v_shape = k.shape, v.shape
         if table is not None:  # the shapes that they would have unpaged
             capacity = table.shape[1] * k.shape[1]
@@ -68,6 +71,28 @@ def read_qkv(
     return q, k, None, _sizes(q_shape, kv_shape, kv_shape, names, options.q_format), options
 
 
+def read_descales(
+    q: Tensor, k: Tensor | None, sizes: Sizes, **descales: object
+) -> dict[str, Tensor]:
+    """Those that are given. `k` is None if q holds the keys and values."""
+    checked = {}
+    for name, value in descales.items():
+        if value is None:
+            continue
+        descale = checked[name] = tensor(name, value, q.device)
+        if (dtype := (q if name == "q_descale" or k is None else k).dtype) != E4M3:
+            raise ValueError(f"{name} is given for an input of {dtype}; expected {E4M3}")
+        if not descale.is_floating_point():
+            raise TypeError(f"{name} is {descale.dtype}; expected torch.float32")
+        pairs = zip(descale.shape[::-1], (sizes.kv_heads, sizes.batch), strict=False)
+        if descale.dim() > 2 or any(size != 1 and size != full for size, full in pairs):
+            raise ValueError(
+                f"{name} has shape {list(descale.shape)}; expected one that broadcasts to "
+                f"[batch, kv_heads] = {[sizes.batch, sizes.kv_heads]}"
+            )
+    return checked
+
+
 def autocast_changes(**tensors: Tensor | None) -> dict[str, Callable[[Any], Tensor]]:
     return {
         name: methodcaller("to", _autocast_dtype(value))
@@ -86,13 +111,15 @@ def _autocast_dtype(value: Tensor) -> torch.dtype:
 def _first(name: str, value: object) -> Tensor:
     q = tensor(name, value)
     if q.dtype not in _DTYPES:
-        raise TypeError(f"{name} is {q.dtype}; expected float16, bfloat16, float32 or float64")
+        raise TypeError(
+            f"{name} is {q.dtype}; expected float16, bfloat16, float32, float64 or float8_e4m3fn"
+        )
     return q
 
 
 def _like(name: str, value: object, q: Tensor) -> Tensor:
     checked = tensor(name, value, q.device)
-    if (dtype := _autocast_dtype(checked)) != (expected := _autocast_dtype(q)):
+    if (dtype := _autocast_dtype(checked)) not in (expected := _autocast_dtype(q), E4M3):
         raise TypeError(f"{name} is {dtype}; expected query_layer's dtype, {expected}")
     return checked
 

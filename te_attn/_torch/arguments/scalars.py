@@ -19,6 +19,13 @@ def choice(name: str, value: object, allowed: Sequence[str]) -> str:
     raise kind(f"{name} is {value!r}; expected one of {', '.join(allowed)}")
 
 
+def flag(name: str, value: object) -> bool:
+    """Text is refused, as "false" would be true."""
+    if isinstance(value, str):
+        raise TypeError(f"{name} is {value!r}; expected True or False")
+    return bool(value)
+
+
 def integer(name: str, value: Any, minimum: int) -> int:
     if isinstance(value, bool) or (isinstance(value, Tensor) and value.dtype == torch.bool):
         raise TypeError(f"{name} is {value!r}; expected an integer")

@@ -22,7 +22,7 @@ import torch
 from torch import Tensor
 
 from te_attn._core.capabilities import Capabilities
-from te_attn._core.operands import Gradients, Inputs, Outputs
+from te_attn._core.operands import Gradients, Inputs, Outputs, Results
 from te_attn._core.options import Options
 from te_attn._core.problem import Problem
 from te_attn._torch.op import layout
@@ -63,20 +63,26 @@ class LaunchOnViews:
     always_takes_residual: bool = False
 
     def forward(self, operands: Any, results: Any) -> None:
-        inputs, outputs = self._views(operands, results)
-        if outputs.lse_residual is None and (unknown := Outputs(*results).lse_residual) is not None:
+        inputs, outputs, keywords = self._views(operands, results)
+        if outputs.lse_residual is None and (unknown := Results(*results).lse_residual) is not None:
             unknown.zero_()  # another backend may run the backward
-        self.backend.forward(self.problem, inputs, outputs, **layout.keyword_operands(operands))
+        self.backend.forward(self.problem, inputs, outputs, **keywords)
 
     def backward(self, operands: Any, results: Any, dout: Any, dlse: Any, gradients: Any) -> None:
-        inputs, outputs = self._views(operands, results)
+        inputs, outputs, keywords = self._views(operands, results)
         dout = layout.split_heads(dout, inputs, self.options.q_format)
         views, others = layout.canonical_gradients(gradients, self.options)
-        others.update(layout.keyword_operands(operands))
-        self.backend.backward(self.problem, inputs, outputs, dout, dlse, views, **others)
+        self.backend.backward(
+            self.problem, inputs, outputs, dout, dlse, views, **keywords, **others
+        )
 
-    def _views(self, operands: Any, results: Any) -> tuple[Inputs, Outputs]:
-        inputs, (out, lse, residual, row_max) = layout.canonical(operands, self.options), results
-        out = layout.split_heads(out, inputs, self.options.q_format)
-        takes_residual = self.always_takes_residual or inputs.bias is not None
-        return inputs, Outputs(out, lse, residual if takes_residual else None, row_max)
+    def _views(self, operands: Any, results: Any) -> tuple[Inputs, Outputs, dict[str, Tensor]]:
+        out, lse, residual, row_max, out_residual = results
+        inputs, q_format = layout.canonical(operands, self.options), self.options.q_format
+        keywords = layout.keyword_operands(operands)
+        if out_residual is not None:
+            keywords["out_residual"] = layout.split_heads(out_residual, inputs, q_format)
+        if not self.always_takes_residual and inputs.bias is None:
+            residual = None
+        out = layout.split_heads(out, inputs, q_format)
+        return inputs, Outputs(out, lse, residual, row_max), keywords

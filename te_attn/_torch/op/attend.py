@@ -18,7 +18,7 @@ from te_attn._core.operands import DIFFERENTIABLE, Operands
 from te_attn._core.options import Options
 from te_attn._torch import internals
 from te_attn._torch.arguments.call import Checked
-from te_attn._torch.op import cache, eager, higher_order, library, steps
+from te_attn._torch.op import cache, eager, higher_order, layout, library, steps
 from te_attn._torch.op.cache import NO_KEY, entries, modes, read_key
 from te_attn._torch.op.plan import Plan
 from te_attn._torch.op.planning import Needs, plan_forward
@@ -88,7 +88,14 @@ def _attend_anew(checked: Checked, key: Any, found: Any, key_axis: int, record: 
 
         return attend_distributed(attend_checked, operands, options, record)
     needs = gradient_needs(operands)
+    if options.score_function:
+        options = library.with_captured_gradients(options, _wanted_gradients(operands))
     is_transformed = higher_order.is_transformed(operands)
+    if layout.e4m3_inputs(operands) and (is_transformed or any(needs)):
+        raise ValueError(
+            "a call with float8_e4m3fn inputs has no derivatives; expected it under torch.no_grad()"
+            ", and outside torch.func. To train with 8-bit products, pass 16 bits and fp8=True"
+        )
     is_eager = not is_transformed and not _needs_dispatcher(operands)
     supplies = steps.supplies(operands, options, is_eager, any(needs))
     operands = Operands(*steps.take(supplies, operands))
@@ -107,7 +114,7 @@ def _attend_anew(checked: Checked, key: Any, found: Any, key_axis: int, record: 
 
 
 def _run(plan: Plan, operands: Sequence[Any], record: Record | None) -> Result:
-    out, lse, _, row_max = eager.run(plan, operands) if plan.needs_grad else plan.run(operands)
+    out, lse, _, row_max, _ = eager.run(plan, operands) if plan.needs_grad else plan.run(operands)
     if record is not None:
         plan.report(record, operands)
     return out, lse, None if row_max is None else max_logit(row_max, out.dtype)
@@ -121,11 +128,17 @@ def max_logit(row_max: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def gradient_needs(operands: Operands) -> Needs:
-    if not torch.is_grad_enabled():
-        return False, False
-    tensors = {name: getattr(operands, name) for name in DIFFERENTIABLE}
-    needs = {name: x is not None and x.requires_grad for name, x in tensors.items()}
-    return any(needs.values()), needs["bias"]
+    wanted = _wanted_gradients(operands)
+    return any(wanted.values()), wanted["bias"]
+
+
+def _wanted_gradients(operands: Operands) -> dict[str, bool]:
+    tensors, is_enabled = (
+        [getattr(operands, name) for name in DIFFERENTIABLE],
+        torch.is_grad_enabled(),
+    )
+    wanted = [is_enabled and x is not None and x.requires_grad for x in tensors]
+    return dict(zip(DIFFERENTIABLE, wanted, strict=True))
 
 
 def _has_dtensor(tensors: Sequence[Any]) -> bool:

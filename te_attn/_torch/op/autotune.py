@@ -7,9 +7,9 @@ from dataclasses import replace
 
 import torch
 
-from te_attn._core.operands import Operands, Outputs
+from te_attn._core.operands import Operands, Results
 from te_attn._core.options import Options
-from te_attn._core.problem import Problem
+from te_attn._core.problem import FIRST_FEATURES, Problem
 from te_attn._core.selection import ranking
 from te_attn._core.selection.selector import NoBackendError, Selection
 from te_attn._core.selection.settings import SWITCHES, Settings
@@ -56,6 +56,8 @@ def awaits_tuning(selection: Selection) -> bool:
         return False
     if problem.deterministic or problem.is_empty or eligible[0] not in SWITCHES:
         return False
+    if problem.fp8 or problem.features - FIRST_FEATURES:  # a bucket does not tell these apart
+        return False
     names = _candidates(problem, eligible)
     return len(names) > 1 and not ranking.fixed_order(problem, names)
 
@@ -70,11 +72,11 @@ def _time(choice: Selection, operands: Operands, options: Options) -> float | No
     setting = choice, options, Settings(forced=choice.backend), device
     results = layout.result_specs(layout.canonical(operands, options), options, problem.needs_grad)
     forward = Plan(setting, results, "forward")
-    gradients = layout.gradient_specs(operands, problem.needs_bias_grad)
+    gradients = layout.gradient_specs(operands, options, problem.needs_bias_grad)
     backward = Plan(setting, gradients, "backward")
 
     def call() -> None:
-        outputs = Outputs._make(forward.run(operands))
+        outputs = Results._make(forward.run(operands))
         if problem.needs_grad:
             backward.run(operands, outputs, outputs.out, None)
 

@@ -8,10 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from te_attn._core.operands import TABLE, Inputs, Operands
+from te_attn._core.operands import CAPTURED, TABLE, Inputs, Operands
 from te_attn._core.options import Options
 from te_attn._core.problem import Problem
+from te_attn._core.score.program import ScoreFunction
+from te_attn._core.selection.selector import invariant_if_possible
 from te_attn._core.selection.settings import Settings
+from te_attn._torch import devices
 from te_attn._torch.internals import is_under_torch_func
 from te_attn._torch.op import layout
 
@@ -40,8 +43,10 @@ def describe_problem(
     has_diagonal = options.window != (-1, -1) or options.bias_type == "alibi"
     corners_differ = padding != "none" or seq_q != seq_kv
     is_deterministic = asked.deterministic or torch.are_deterministic_algorithms_enabled()
+    text, wanted = options.score_function, options.captured_gradients
     own: dict[str, Any] = dict(  # noqa: C408
-        dtype=_name(q.dtype),
+        dtype=_name(layout.output_dtype(q)),
+        e4m3=layout.e4m3_inputs(operands),
         batch=len(q_rows.cu_seqlens) - 1 if packed_q else entries,
         heads=heads,
         kv_heads=kv_heads,
@@ -59,17 +64,23 @@ def describe_problem(
         bias_shape=() if bias is None else tuple(bias.shape),
         bias_dtype="" if bias is None else _name(bias.dtype),
         slopes_per_sequence=inputs.slopes is not None and len(inputs.slopes) > 1,
+        score_function=ScoreFunction.from_text(text) if text else None,
         has_sink=inputs.sink is not None,
         has_offsets=q_rows.offsets is not kv_rows.offsets,
         # A reentrant checkpoint first runs without gradients, and must drop as its rerun will.
         needs_grad=needs_grad or options.dropout > 0,
         needs_bias_grad=needs_bias_grad,
+        captured_gradients=tuple(slot for slot in range(len(CAPTURED)) if wanted >> slot & 1),
         returns_lse=options.return_lse,
         returns_max_logit=options.return_max_logit,
         deterministic=options.deterministic or is_deterministic,
+        batch_invariant=options.batch_invariant or asked.batch_invariant,
         other_operands=tuple((TABLE[name].feature, _name(x.dtype)) for name, x in others),
     )
-    return Problem(**{name: getattr(options, name) for name in _SHARED} | own)
+    problem = Problem(**{name: getattr(options, name) for name in _SHARED} | own)
+    if options.invariant_if_possible:
+        return invariant_if_possible(problem, devices.describe(q.device), asked)
+    return problem
 
 
 def with_tight_bounds(inputs: Inputs, options: Options) -> Options:

@@ -30,6 +30,7 @@ _AXES = {
     "mask": Axes(-4, -3),
     "sink": Axes(heads=-1),
     "slopes": Axes(-2, -1),
+    **dict.fromkeys(("q_descale", "k_descale", "v_descale"), Axes(-2, -1)),
     "q_padding": Axes(batch=0),
     "kv_padding": Axes(batch=0),
     # These are sliced here, as neighbouring ranks share an entry.

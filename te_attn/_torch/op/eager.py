@@ -33,9 +33,9 @@ class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: list[Any], *differentiable: Tensor | None) -> Any:
         plan, operands = call
-        out, lse, residual, _ = call[:] = plan.run(operands)
+        out, lse, residual, _, out_residual = call[:] = plan.run(operands)
         ctx.call = plan, plan.selection
-        ctx.save_for_backward(*operands, out, lse, residual, None)
+        ctx.save_for_backward(*operands, out, lse, residual, None, out_residual)
         if not plan.options.return_lse:
             return out
         ctx.set_materialize_grads(False)
@@ -58,8 +58,9 @@ class _Attention(torch.autograd.Function):
             options = options._replace(backend=selection.backend)
         if dout is None or is_watched or not cache.are_plain((dout, dlse)):
             wanted = dict(zip(DIFFERENTIABLE, ctx.needs_input_grad[1:], strict=True))
-            out, lse, residual, _ = results
-            given = out, lse, residual, library.as_choice(selection.backend), dout, dlse
+            out, lse, residual, _, out_residual = results
+            choice = library.as_choice(selection.backend)
+            given = out, lse, residual, choice, out_residual, dout, dlse
             return None, *library.differentiate(operands, options, wanted, given).values()
         saved.check_storage(tensors)
         plan = plan_gradients(selection, operands, options)

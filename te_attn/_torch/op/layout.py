@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from te_attn._core import operands as table
-from te_attn._core.operands import Gradients, Inputs, Operand, Operands
+from te_attn._core.operands import CAPTURED, DIFFERENTIABLE, Gradients, Inputs, Operand, Operands
 from te_attn._core.options import Options
 
 
@@ -24,6 +24,17 @@ class Spec(NamedTuple):
     dtype: torch.dtype
 
 
+def output_dtype(q: Tensor) -> torch.dtype:
+    return torch.bfloat16 if q.dtype == torch.float8_e4m3fn else q.dtype
+
+
+def e4m3_inputs(operands: Operands) -> str:
+    """As `Problem.e4m3`."""
+    if operands.q.dtype == torch.float8_e4m3fn:
+        return "qkv"
+    return "kv" if operands.k is not None and operands.k.dtype == torch.float8_e4m3fn else ""
+
+
 def statistics_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype == torch.float64 else torch.float32
 
@@ -31,7 +42,9 @@ def statistics_dtype(dtype: torch.dtype) -> torch.dtype:
 def dtype_for(operand: Operand, tensor: Tensor, q: Tensor) -> torch.dtype:
     """The dtype in which backends take `tensor`."""
     if operand.dtype == "input or float32":
-        return q.dtype if tensor.dtype == q.dtype else torch.float32
+        return tensor.dtype if tensor.dtype == output_dtype(q) else torch.float32
+    if operand.dtype == "own" or (operand.dtype == "input" and tensor.dtype == torch.float8_e4m3fn):
+        return tensor.dtype
     if operand.dtype == "statistic":
         return statistics_dtype(q.dtype)
     return q.dtype if operand.dtype == "input" else getattr(torch, operand.dtype)
@@ -55,7 +68,7 @@ def keyword_operands(operands: Sequence[Any]) -> dict[str, Tensor]:
 
 def canonical_gradients(stored: Sequence[Any], options: Options) -> tuple[Gradients, Any]:
     """Those that `Gradients` holds, and the others as keywords."""
-    named = dict(zip(table.DIFFERENTIABLE, stored, strict=True))
+    named = dict(zip(DIFFERENTIABLE, stored, strict=True))
     dq, dk, dv = _matrices(named.pop("q"), named.pop("k"), named.pop("v"), options)
     gradients = Gradients(dq, dk, dv, named.pop("bias"), named.pop("sink"))
     others = {f"d{name}": _with_rank(name, x) for name, x in named.items() if x is not None}
@@ -108,17 +121,21 @@ def _matrices(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Sequence[Ten
 
 
 def result_specs(inputs: Inputs, options: Options, needs_grad: bool) -> list[Spec | None]:
-    """As `Outputs`, but with `out` in the caller's format and its heads merged."""
+    """Those of `Results`."""
     entries, rows, heads, _ = inputs.q.shape
     leading = {"bshd": (entries, rows), "sbhd": (rows, entries), "thd": (rows,)}[options.q_format]
-    out = Spec((*leading, heads * inputs.v.shape[3]), inputs.q.dtype)
+    out = Spec((*leading, heads * inputs.v.shape[3]), output_dtype(inputs.q))
     lse = Spec((entries, heads, rows), statistics_dtype(inputs.q.dtype))
-    has_residual = needs_grad or inputs.bias is not None
-    return [out, lse, lse if has_residual else None, lse if options.return_max_logit else None]
+    lse_residual = lse if needs_grad or inputs.bias is not None or options.score_function else None
+    out_residual = out if needs_grad and options.precise and out.dtype.itemsize == 2 else None
+    return [out, lse, lse_residual, lse if options.return_max_logit else None, out_residual]
 
 
-def gradient_specs(operands: Operands, needs_bias_grad: bool) -> list[Spec | None]:
-    """The bias is the one operand whose gradient costs enough to leave out."""
-    wanted = operands if needs_bias_grad else operands._replace(bias=None)
-    likes = [getattr(wanted, name) for name in table.DIFFERENTIABLE]
+def gradient_specs(operands: Operands, options: Options, needs_bias_grad: bool) -> list[Any]:
+    """Only the gradients of a bias and of captured tensors cost enough to leave out."""
+    wanted = {"bias": needs_bias_grad}
+    wanted |= {
+        name: options.captured_gradients >> slot & 1 > 0 for slot, name in enumerate(CAPTURED)
+    }
+    likes = [getattr(operands, name) if wanted.get(name, True) else None for name in DIFFERENTIABLE]
     return [None if like is None else Spec(tuple(like.shape), like.dtype) for like in likes]

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from te_attn._core.operands import DIFFERENTIABLE, Operands, Outputs
+from te_attn._core.operands import CAPTURED, DIFFERENTIABLE, Operands, Results
 from te_attn._core.options import Options
 from te_attn._core.rules import BACKENDS
 from te_attn._torch.internals import is_exporting
@@ -30,13 +30,14 @@ from te_attn._torch.selection.record import Record, find_record
 
 _FORWARD = Schema(
     {"needs_grad": "bool", "needs_bias_grad": "bool", "record": "Tensor?"},
-    (*Outputs._fields, "choice"),
+    ("out", "lse", "lse_residual", "row_max", "choice", "out_residual"),
 )
 _BACKWARD = Schema(
     {"needs_bias_grad": "bool"}
     | dict.fromkeys(("out", "lse", "lse_residual", "choice", "dout"), "Tensor")
     | {"dlse": "Tensor?"},
     [f"d{name}" for name in DIFFERENTIABLE],
+    "out_residual",
 )
 
 
@@ -45,7 +46,7 @@ def call_op(operands: Operands, options: Options, needs: Needs, record: Record |
     key = None if record is None or not _keeps_records(operands.q) else record.key
     names_choice = any(needs) or options.dropout or key is not None
     op = torch.ops.te_attn.attention if names_choice else torch.ops.te_attn.inference
-    out, lse, _, row_max, _ = op(*_FORWARD.write(operands, options, *needs, key))
+    out, lse, _, row_max, *_ = op(*_FORWARD.write(operands, options, *needs, key))
     return out, lse, row_max
 
 
@@ -60,12 +61,19 @@ def differentiate(
     operands: Operands, options: Options, wanted: Mapping[str, bool], given: Sequence[Any]
 ) -> dict[str, Tensor | None]:
     """The gradient of each differentiable operand, or None if it is not wanted."""
-    out, lse, residual, choice, dout, dlse = given
+    out, lse, residual, choice, out_residual, dout, dlse = given
     dout = torch.zeros_like(out) if dout is None else dout
-    own = (wanted["bias"], out, lse, residual, choice, dout, dlse if options.return_lse else None)
+    dlse = dlse if options.return_lse else None
+    own = (wanted["bias"], out, lse, residual, choice, dout, dlse, out_residual)
+    options = with_captured_gradients(options, wanted)
     gradients = torch.ops.te_attn.attention_backward(*_BACKWARD.write(operands, options, *own))
     pairs = zip(DIFFERENTIABLE, gradients, strict=True)
     return {name: gradient if wanted.get(name) else None for name, gradient in pairs}
+
+
+def with_captured_gradients(options: Options, wanted: Mapping[str, bool]) -> Options:
+    bits = [1 << slot for slot, name in enumerate(CAPTURED) if wanted.get(name)]
+    return options._replace(captured_gradients=sum(bits))
 
 
 def as_choice(backend: str) -> Tensor:
@@ -94,26 +102,29 @@ def _forward(names_choice: bool, *arguments: Any) -> tuple[Tensor, ...]:
     operands, options, (needs_grad, needs_bias_grad, key) = _FORWARD.read(arguments)
     operands = with_slopes(operands, options, copied_slopes)
     plan = plan_forward(operands, options, (needs_grad, needs_bias_grad))
-    outputs = Outputs._make(plan.run(operands))
+    out, lse, residual, row_max, out_residual = plan.run(operands)
     if record := find_record(key):
         plan.report(record, operands)
     choice = as_choice(plan.selection.backend) if names_choice else None
-    return _or_empty((*outputs, choice), outputs.lse)
+    return _or_empty((out, lse, residual, row_max, choice, out_residual), lse)
 
 
 def _fake_forward(names_choice: bool, *arguments: Any) -> tuple[Tensor, ...]:
     operands, options, (needs_grad, _, _) = _FORWARD.read(arguments)
     specs = layout.result_specs(layout.canonical(operands, options), options, needs_grad)
-    outputs = Outputs._make(_fakes(specs, operands.q))
+    out, lse, residual, row_max, out_residual = _fakes(specs, operands.q)
     place = "meta" if operands.q.device.type == "meta" else "cpu"
     choice = torch.empty(1, dtype=torch.int64, device=place) if names_choice else None
-    return _or_empty((*outputs, choice), outputs.lse)
+    return _or_empty((out, lse, residual, row_max, choice, out_residual), lse)
 
 
 def _backward(*arguments: Any) -> tuple[Tensor, ...]:
     operands, options, own = _BACKWARD.read(arguments)
-    needs_bias_grad, out, lse, residual, choice, dout, dlse = own
-    results = Outputs(out, lse, residual if residual.numel() else None)
+    needs_bias_grad, out, lse, residual, choice, dout, dlse, out_residual = own
+    residual, out_residual = (
+        x if x is not None and x.numel() else None for x in (residual, out_residual)
+    )
+    results = Results(out, lse, residual, None, out_residual)
     dlse = None if dlse is None else dlse.contiguous()
     given = with_slopes(operands, options, copied_slopes), results, dout, dlse
     plan = plan_backward(given, options, needs_bias_grad, _chosen(choice))
@@ -121,33 +132,33 @@ def _backward(*arguments: Any) -> tuple[Tensor, ...]:
 
 
 def _fake_backward(*arguments: Any) -> tuple[Tensor, ...]:
-    operands, _, (needs_bias_grad, _, lse, *_) = _BACKWARD.read(arguments)
-    return _or_empty(_fakes(layout.gradient_specs(operands, needs_bias_grad), lse), lse)
+    operands, options, (needs_bias_grad, _, lse, *_) = _BACKWARD.read(arguments)
+    return _or_empty(_fakes(layout.gradient_specs(operands, options, needs_bias_grad), lse), lse)
 
 
 def _save(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
-    out, lse, residual, row_max, choice = output
+    out, lse, residual, row_max, choice, out_residual = output
     operands, ctx.options, _ = _FORWARD.read(inputs)
     if not choice.numel() and not torch.compiler.is_compiling():
         # The backward will choose, perhaps on a thread that does not see use_backend.
         ctx.options = ctx.options._replace(backend=current_settings(ctx.options.backend).forced)
-    ctx.save_for_backward(*operands, out, lse, residual, choice)
+    ctx.save_for_backward(*operands, out, lse, residual, choice, out_residual)
     ctx.described = saved.describe((*operands, out, lse))
-    ctx.mark_non_differentiable(residual, row_max, choice)
+    ctx.mark_non_differentiable(residual, row_max, choice, out_residual)
     ctx.set_materialize_grads(False)
 
 
 def _differentiate(ctx: Any, dout: Tensor | None, dlse: Tensor | None, *_: None) -> tuple[Any, ...]:
-    *tensors, out, lse, residual, choice = ctx.saved_tensors
+    *tensors, out, lse, residual, choice, out_residual = ctx.saved_tensors
     saved.check_unchanged((*tensors, out, lse), ctx.described)
     wanted = dict(zip(_FORWARD.names, ctx.needs_input_grad, strict=False))
-    given = out, lse, residual, choice, dout, dlse
+    given = out, lse, residual, choice, out_residual, dout, dlse
     found = differentiate(Operands(*tensors), ctx.options, wanted, given)
     return tuple(map(found.get, wanted))
 
 
 def _save_again(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
-    operands, ctx.options, (*_, choice, dout, dlse) = _BACKWARD.read(inputs)
+    operands, ctx.options, (*_, choice, dout, dlse, _) = _BACKWARD.read(inputs)
     ctx.save_for_backward(*operands, choice, dout, dlse)
 
 

@@ -8,12 +8,15 @@ from typing import Any
 
 import torch
 
-from te_attn._core.capabilities import PlanError
+from te_attn._core.capabilities import PlanError, as_given_to
 from te_attn._core.operands import PLACES
 from te_attn._core.options import Options
+from te_attn._core.rules import BACKENDS
 from te_attn._core.selection.selector import Selection
 from te_attn._core.selection.settings import Settings
 from te_attn._torch.backends import PLANNERS
+from te_attn._torch.backends.widening import Widening
+from te_attn._torch.devices import describe
 from te_attn._torch.internals import ALLOCATORS, current_gpu
 from te_attn._torch.op.layout import Spec
 from te_attn._torch.selection.choices import choose_again
@@ -64,10 +67,14 @@ class Plan:
             record.key_length = operands[_KEYS].shape[self.options.kv_format == "bshd"]
 
     def _adopt(self, selection: Selection) -> None:
-        problem = selection.problem
         # Kernels are spared sizes of 0, but even an empty problem has rows to fill and a sink.
-        planner = PLANNERS["unfused" if problem.is_empty else selection.backend]
-        passes = planner(problem, self.options, self._device)
+        name = "unfused" if selection.problem.is_empty else selection.backend
+        problem = as_given_to(BACKENDS[name], selection.problem, describe(self._device))
+        if problem.e4m3 == selection.problem.e4m3:
+            passes = PLANNERS[name](problem, self.options, self._device)
+        else:
+            separate = self.options._replace(packing="")
+            passes = Widening(PLANNERS[name](problem, separate, self._device), self.options)
         self.selection = selection
         self._launch = selection.backend, getattr(passes, self._direction)
 

@@ -86,7 +86,7 @@ def plan_backward(
 def plan_gradients(selection: Selection, operands: Operands, options: Options) -> Plan:
     """The backward of `selection`, not cached."""
     problem, settings = selection.problem, current_settings(options.backend)
-    if problem.dropout:  # another backend would drop other scores than the forward did
+    if problem.dropout or selection.uses_fp8:  # another backend would drop or round otherwise
         settings = settings._replace(forced=selection.backend)
-    gradients = layout.gradient_specs(operands, problem.needs_bias_grad)
+    gradients = layout.gradient_specs(operands, options, problem.needs_bias_grad)
     return Plan((selection, options, settings, operands.q.device), gradients, "backward")

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from te_attn._core.operands import TABLE, Operands, Outputs
+from te_attn._core.operands import TABLE, Operands, Results
 from te_attn._torch.op.layout import dtype_for
 
-_NAMES = (*TABLE, *Outputs._fields)
+_NAMES = (*TABLE, *Results._fields)
 
 
 def describe(tensors: Sequence[Any]) -> list[Any]:

@@ -35,12 +35,13 @@ _LATER = tuple(name for name in _TYPES if name not in _FIRST)
 
 
 class Schema:
-    def __init__(self, own: dict[str, str], results: Sequence[str]) -> None:
-        """`own` gives the type of each of the op's own arguments."""
-        self.names = (*_FIRST, *own, *_LATER)
+    def __init__(self, own: dict[str, str], results: Sequence[str], *later: str) -> None:
+        """`own` gives the type of each of the op's own arguments. The `later` ones are tensors."""
+        first = (*_FIRST, *own)
+        self.names, own = (*first, *later, *_LATER), own | dict.fromkeys(later, "Tensor?")
         types = _TYPES | own
-        required = [f"{types[name]} {name}" for name in (*_FIRST, *own)]
-        optional = [f"{types[name]} {name}={_DEFAULTS[name]!r}" for name in _LATER]
+        required = [f"{types[name]} {name}" for name in first]
+        optional = [f"{types[name]} {name}={_DEFAULTS.get(name)!r}" for name in (*later, *_LATER)]
         returned = ", ".join(f"Tensor {name}" for name in results)
         self.text = f"({', '.join(required + optional)}) -> ({returned})"
         self._defaults = tuple(_DEFAULTS.get(name) for name in self.names)

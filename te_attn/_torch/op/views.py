@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from te_attn._core.operands import Gradients, Inputs, Operands, Outputs
+from te_attn._core.operands import Gradients, Inputs, Operands, Outputs, Results
 from te_attn._core.options import Options
 from te_attn._core.selection.selector import Selection
 from te_attn._torch.op import layout
@@ -19,7 +19,7 @@ def forward(inputs: Inputs, options: Options, needs: Needs) -> tuple[Outputs, Se
     """The forward alone, outside autograd. Dropout needs `inputs.seed`."""
     operands = _operands(inputs, options)
     plan = plan_forward(operands, options, needs)
-    out, *statistics = plan.run(operands)
+    out, *statistics, _ = plan.run(operands)
     return Outputs(layout.split_heads(out, inputs, options.q_format), *statistics), plan.selection
 
 
@@ -28,7 +28,7 @@ def backward(
 ) -> Gradients:
     """The backward alone. `outputs` may be those of a problem of which these keys are a part."""
     out, dout = (layout.merge_heads(_readable(x), options.q_format) for x in (outputs.out, dout))
-    given = _operands(inputs, options), outputs._replace(out=out), dout, None
+    given = _operands(inputs, options), Results(out, outputs.lse, outputs.lse_residual), dout, None
     gradients = plan_backward(given, options, needs[1], backend).run(*given)
     return layout.canonical_gradients(gradients, options)[0]
 

@@ -46,6 +46,11 @@ def attend_sharded(
         check_agreement(inputs, options, comm_type.lower(), read_groups(cp_group))
     _refuse_unsupported(operands, inputs, options, head_group.size)
     ring_size = route.group.size
+    if ring_size > 1 and (options.precise or options.batch_invariant or settings.batch_invariant):
+        raise ValueError(
+            f"{'precise' if options.precise else 'batch_invariant'} is set, and cp_comm_type "
+            f"{comm_type!r} merges results over parts of the keys; expected 'a2a'"
+        )
     match = check_lengths(inputs, options.q_format == "thd", head_group.size * ring_size)
     if options.dropout and inputs.seed is None:
         inputs = inputs._replace(seed=draw_seed(inputs.q))
@@ -102,6 +107,8 @@ def _refuse_unsupported(
         raise ValueError(
             f"{name} is given with qkv_format 'thd' and a cp_group; expected 'bshd' or 'sbhd'"
         )
+    if layout.e4m3_inputs(operands):
+        raise ValueError("cp_group is set; expected None with float8_e4m3fn inputs")
     for name in layout.keyword_operands(operands):  # nothing here would shard it
         raise ValueError(f"cp_group is set; expected None with {TABLE[name].feature}")
     if is_transformed(operands):

@@ -25,6 +25,7 @@ class Record:
     def __init__(self) -> None:
         self.selection: Selection | None = None
         self.key_length: int | None = None  # of the call, if its plan serves several
+        self.was_in_autocast = False
         self.warnings: set[str] = set()
         number = uuid.uuid4().int >> 65
         with without_fake_tensors(), torch.inference_mode(False):
