@@ -54,6 +54,10 @@ OperandSlots::OperandSlots(const py::dict& table, const py::dict& gradients) {
   q_rows = rows("q"), kv_rows = rows("kv");
   dq = gradient("q"), dk = gradient("k"), dv = gradient("v");
   dbias = gradient("bias"), dsink = gradient("sink");
+  for (int index = 0; index < kMaxCaptured; ++index) {
+    const std::string name = "captured_" + std::to_string(index);
+    captured[index] = slot(name), dcaptured[index] = gradient(name.c_str());
+  }
 }
 
 // A Python tuple or list of tensors and Nones.
@@ -107,6 +111,9 @@ void Launch::backward(py::handle operands, py::handle results, py::handle dout, 
   const Items given(gradients);
   const auto [dq, dk, dv] = read_matrices(given[slots_.dq], given[slots_.dk], given[slots_.dv]);
   tensors.gradients = {dq, dk, dv, given.view(slots_.dbias), given.view(slots_.dsink)};
+  for (int index = 0; index < kMaxCaptured; ++index) {
+    tensors.captured.gradients[index] = read_pointer(given[slots_.dcaptured[index]]);
+  }
   run(tensors);
 }
 
@@ -127,6 +134,9 @@ Tensors Launch::read_forward(const Items& operands, const Items& results) const 
   inputs.q_descale = operands.view(slots_.q_descale);
   inputs.k_descale = operands.view(slots_.k_descale);
   inputs.v_descale = operands.view(slots_.v_descale);
+  for (int index = 0; index < kMaxCaptured; ++index) {
+    tensors.captured.values[index] = operands.view(slots_.captured[index]);
+  }
   tensors.outputs = {read_merged_heads(results[0]), view_of(results[1], 3), view_of(results[2], 3),
                      view_of(results[3], 3), read_merged_heads(results[4])};
   return tensors;

@@ -30,6 +30,7 @@ struct OperandSlots {
   Slot q_descale, k_descale, v_descale;
   RowSlots q_rows, kv_rows;
   Slot dq, dk, dv, dbias, dsink;
+  Slot captured[kMaxCaptured], dcaptured[kMaxCaptured];
 };
 
 // One problem on one backend. It reads sizes and strides afresh at each call, so unpacked keys may
