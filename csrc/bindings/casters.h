@@ -47,7 +47,8 @@ inline void read(py::handle source, Rows& rows) {
 
 inline void read(py::handle source, Inputs& in) {
   read_fields(source, in.q, in.k, in.v, in.q_rows, in.kv_rows, in.bias, in.mask, in.packed_mask,
-              in.slopes, in.sink, in.seed, in.page_table);
+              in.slopes, in.sink, in.seed, in.page_table, in.mask_blocks, in.mask_bits,
+              in.mask_order);
 }
 
 inline void read(py::handle source, Outputs& outputs) {

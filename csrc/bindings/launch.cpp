@@ -49,6 +49,7 @@ OperandSlots::OperandSlots(const py::dict& table, const py::dict& gradients) {
   q = slot("q"), k = slot("k"), v = slot("v");
   bias = slot("bias"), sink = slot("sink"), slopes = slot("slopes");
   mask = slot("mask"), packed_mask = slot("packed_mask");
+  mask_blocks = slot("mask_blocks"), mask_bits = slot("mask_bits"), mask_order = slot("mask_order");
   seed = slot("seed"), page_table = slot("page_table");
   q_descale = slot("q_descale"), k_descale = slot("k_descale"), v_descale = slot("v_descale");
   q_rows = rows("q"), kv_rows = rows("kv");
@@ -127,6 +128,9 @@ Tensors Launch::read_forward(const Items& operands, const Items& results) const 
   inputs.bias = operands.view(slots_.bias);
   inputs.mask = operands.view(slots_.mask);
   inputs.packed_mask = operands.view(slots_.packed_mask);
+  inputs.mask_blocks = operands.view(slots_.mask_blocks);
+  inputs.mask_bits = operands.view(slots_.mask_bits);
+  inputs.mask_order = operands.view(slots_.mask_order);
   inputs.slopes = operands.view(slots_.slopes);
   inputs.sink = operands.view(slots_.sink);
   inputs.seed = operands.view(slots_.seed);

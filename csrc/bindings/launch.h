@@ -28,6 +28,7 @@ struct OperandSlots {
 
   Slot q, k, v, bias, sink, mask, packed_mask, slopes, seed, page_table;
   Slot q_descale, k_descale, v_descale;
+  Slot mask_blocks, mask_bits, mask_order;
   RowSlots q_rows, kv_rows;
   Slot dq, dk, dv, dbias, dsink;
   Slot captured[kMaxCaptured], dcaptured[kMaxCaptured];

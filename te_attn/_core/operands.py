@@ -65,6 +65,9 @@ class Operands(NamedTuple):
     captured_5: Annotated[Tensor, _CAPTURED] = None
     captured_6: Annotated[Tensor, _CAPTURED] = None
     captured_7: Annotated[Tensor, _CAPTURED] = None
+    mask_blocks: Annotated[Tensor, Operand(4, "int32")] = None
+    mask_bits: Annotated[Tensor, Operand(3, "int64")] = None
+    mask_order: Annotated[Tensor, Operand(4, "int32")] = None
 
 
 TABLE: dict[str, Operand] = {
@@ -108,6 +111,10 @@ class Inputs(NamedTuple):
     sink: Tensor = None  # [heads], in the statistics' dtype
     seed: Tensor = None  # int64 [2], given when there is dropout
     page_table: Tensor = None  # int32 [batch, pages per sequence]
+    # In place of `mask`, for a backend that declares "block_mask". See _torch/block_mask.py.
+    mask_blocks: Tensor = None
+    mask_bits: Tensor = None
+    mask_order: Tensor = None
 
 
 class Outputs(NamedTuple):

@@ -39,6 +39,7 @@ _FEATURES = _FIRST_FEATURES | {  # a new feature goes here
     "batch_invariant": lambda p: p.batch_invariant,
     "e4m3": lambda p: p.e4m3,
     "score_function": lambda p: p.score_function,
+    "block_mask": lambda p: p.has_block_mask,
 }
 
 
@@ -65,6 +66,7 @@ class Problem:
     layout: str = "bshd_bshd_bshd"  # TE's name, for the log; backends follow the real strides
 
     mask_type: str = "no_mask"
+    has_block_mask: bool = False  # the arbitrary mask is given by blocks
     padding: str = "none"  # what gives the real lengths: "none", "cu_seqlens" or "mask"
     has_gaps: bool = False  # cu_seqlens_*_padded were given
     # Causality is folded in: a causal mask has a right bound of 0. -1 is unbounded.
@@ -120,7 +122,8 @@ class Problem:
         shortest = 1 << self.seq_kv.bit_length() >> 1
         is_step = 0 < self.seq_q <= min(MOST_DECODED_ROWS, shortest // 2) and not self.needs_grad
         is_dense = self.kv_format in ("bshd", "sbhd")
-        return range(shortest, 2 * shortest) if is_step and is_dense else None
+        is_shared = is_step and is_dense and not self.has_block_mask  # whose length is checked
+        return range(shortest, 2 * shortest) if is_shared else None
 
     @cached_property
     def is_empty(self) -> bool:

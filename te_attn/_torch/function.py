@@ -8,12 +8,12 @@ from typing import Any
 from torch import Tensor
 
 from te_attn._torch.arguments.call import check_call
-from te_attn._torch.arguments.scores import PreparedMask
+from te_attn._torch.arguments.scores import PreparedBlockMask, PreparedMask
 from te_attn._torch.autocast import permits_fp8
 from te_attn._torch.op.attend import attend
 from te_attn._torch.symbolic import Traced
 
-Mask = Tensor | Sequence[Tensor | None] | PreparedMask | None
+Mask = Tensor | Sequence[Tensor | None] | PreparedMask | PreparedBlockMask | None
 
 
 def attention(

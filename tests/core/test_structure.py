@@ -75,7 +75,7 @@ def test_a_released_pickle_loads_before_the_package_is_imported(name):
 # Each line is added after the last one that holds the text.
 NEW_TENSOR = {
     "_core/operands.py": {
-        "kv_offsets: ": '    gate: Annotated[Tensor, Operand(1, "statistic", gradient=True, feature="gate")] = None',  # noqa: E501
+        "Annotated[Tensor": '    gate: Annotated[Tensor, Operand(1, "statistic", gradient=True, feature="gate")] = None',  # noqa: E501
     },
     "_torch/arguments/call.py": {
         "softmax_offset: Any": "    gate: Any = None,",

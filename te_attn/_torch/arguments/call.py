@@ -80,9 +80,9 @@ def check_arguments(
     kv_rows = rows.given_rows(cu_seqlens_kv, cu_seqlens_kv_padded)
     if cached_sequences:
         _refuse_beside_a_cache(q_rows, kv_rows, sizes, options)
-    mask = packed_mask = None
+    mask, mask_operands = None, {}
     if options.mask_type == "arbitrary":
-        mask, packed_mask = scores.read_mask(attention_mask, q.device)
+        mask, mask_operands = scores.read_mask(attention_mask, q.device)
     bias = scores.read_bias(core_attention_bias, options.bias_type, q.device)
 
     if cached_sequences:
@@ -117,8 +117,7 @@ def check_arguments(
         k=k,
         v=v,
         bias=bias,
-        mask=mask,
-        packed_mask=packed_mask,
+        **mask_operands,
         slopes=scores.read_slopes(alibi_slopes, options.bias_type, sizes, q.device),
         sink=scores.read_sink(softmax_offset, sizes.heads, q.device),
         page_table=page_table,
@@ -143,7 +142,7 @@ def _refuse_beside_a_cache(q_rows: Rows, kv_rows: Rows, sizes: Sizes, options: O
         )
 
 
-def _longest(name: str, given: Any, axis: int, *per_score: Tensor | None) -> int | None:
+def _longest(name: str, given: Any, axis: int, *per_score: scores.PerScore) -> int | None:
     """The bound on a packed sequence's length, which a bias or a mask gives as well."""
     if isinstance(given, Tensor) and torch.compiler.is_compiling():
         given = None  # reading it would break the graph, and the buffer's length is a bound too

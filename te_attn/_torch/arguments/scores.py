@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -11,8 +11,12 @@ from te_attn._torch.arguments.qkv import Sizes
 from te_attn._torch.arguments.rows import boolean
 from te_attn._torch.arguments.scalars import tensor
 from te_attn._torch.backends.flash import pack_mask
+from te_attn._torch.block_mask import make_tables
 from te_attn._torch.internals import count_changes
 from te_attn._version import __version__
+
+if TYPE_CHECKING:
+    from torch.nn.attention.flex_attention import BlockMask
 
 
 class PreparedMask:
@@ -44,12 +48,38 @@ class PreparedMask:
         return f"PreparedMask(shape={list(self._mask.shape)}, device={self._mask.device})"
 
 
-def prepare_mask(mask: Tensor) -> PreparedMask:
+class PreparedBlockMask:
+    """What `prepare_mask` makes of a `BlockMask`. It keeps nothing of the mask itself."""
+
+    def __init__(self, block_mask: BlockMask, batch: int = 1, heads: int = 1) -> None:
+        self._blocks, self._bits, self._order = make_tables(block_mask, batch, heads)
+        self.shape = (*self._blocks.shape[:2], *map(int, block_mask.seq_lengths))
+
+    def dim(self) -> int:
+        return 4
+
+    def _open(self) -> tuple[Any, ...]:
+        return self._blocks, self._bits, self._order, *self.shape
+
+    def __repr__(self) -> str:
+        return f"PreparedBlockMask(shape={list(self.shape)}, device={self._blocks.device})"
+
+
+PerScore = Tensor | PreparedBlockMask | None
+
+
+def prepare_mask(mask: Tensor | BlockMask) -> PreparedMask | PreparedBlockMask:
     """Prepare an arbitrary mask once, for use as the `attention_mask` of many calls.
 
     `mask` is boolean, True hides, and it broadcasts to [batch, heads, seq_q, seq_kv]. It must not
     change while the result is in use.
+
+    It may also be FlexAttention's `BlockMask`, in which True shows. Its `mask_mod` is evaluated
+    here, on the partial blocks, so later changes to what it reads are not seen. This waits for the
+    device: do it outside `torch.compile` and before capturing a CUDA graph.
     """
+    if not isinstance(mask, Tensor) and hasattr(mask, "kv_indices"):
+        return PreparedBlockMask(mask)
     mask = _at_most_four_axes("mask", boolean("mask", mask, None))
     mask = mask if mask.dim() == 4 else mask[(None,) * (4 - mask.dim())]
     can_pack = type(mask) is Tensor and not torch.compiler.is_compiling()
@@ -61,14 +91,20 @@ def _changes_to(mask: Tensor) -> int | None:
     return None if torch.compiler.is_compiling() or mask.is_inference() else count_changes(mask)
 
 
-def read_mask(value: Any, device: torch.device) -> tuple[Tensor, Tensor | None]:
-    """An arbitrary mask, and its packed form if it was prepared."""
+def read_mask(value: Any, device: torch.device) -> tuple[PerScore, dict[str, Any]]:
+    """An arbitrary mask, for its shape, and the operands that hold it."""
+    if isinstance(value, PreparedBlockMask):
+        blocks = tensor("attention_mask", value._blocks, device)
+        return value, {"mask_blocks": blocks, "mask_bits": value._bits, "mask_order": value._order}
     if isinstance(value, PreparedMask):
         mask, packed = value._open()
-        return tensor("attention_mask", mask, device), packed
+        return mask, {"mask": tensor("attention_mask", mask, device), "packed_mask": packed}
+    if not isinstance(value, Tensor) and hasattr(value, "kv_indices"):
+        raise TypeError("attention_mask is a BlockMask; expected te_attn.prepare_mask's result")
     if value is None:
         raise ValueError("attention_mask is None; attn_mask_type 'arbitrary' expects a tensor")
-    return _at_most_four_axes("attention_mask", boolean("attention_mask", value, device)), None
+    mask = _at_most_four_axes("attention_mask", boolean("attention_mask", value, device))
+    return mask, {"mask": mask}
 
 
 def read_bias(value: Any, bias_type: str, device: torch.device) -> Tensor | None:
@@ -90,7 +126,7 @@ def read_bias(value: Any, bias_type: str, device: torch.device) -> Tensor | None
     return bias
 
 
-def check_broadcasts(name: str, value: Tensor | None, whole: tuple[int, ...]) -> None:
+def check_broadcasts(name: str, value: PerScore, whole: tuple[int, ...]) -> None:
     if value is None:
         return
     for size, full in zip(value.shape, whole[4 - value.dim() :], strict=True):

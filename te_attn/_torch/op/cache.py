@@ -16,7 +16,7 @@ from te_attn._core import extension
 from te_attn._core.operands import TABLE, Operands
 from te_attn._core.selection.settings import override
 from te_attn._torch import internals
-from te_attn._torch.arguments.scores import PreparedMask
+from te_attn._torch.arguments.scores import PreparedBlockMask, PreparedMask
 from te_attn._torch.op.plan import Plan
 from te_attn._torch.selection import choices
 
@@ -34,7 +34,8 @@ entries = choices.plans
 def _key_reader(saved_count: int) -> Callable[[Hashable, Any, Any, int], tuple[Key, Any]]:
     """csrc/bindings/cache_key.h describes the result."""
     if make := extension.part("key_reader"):
-        return make(ORDINARY, _IS_LAZY, {PreparedMask: PreparedMask._open}, saved_count)
+        holders = {kind: kind._open for kind in (PreparedMask, PreparedBlockMask)}
+        return make(ORDINARY, _IS_LAZY, holders, saved_count)
     return lambda *_: (NO_KEY, None)
 
 

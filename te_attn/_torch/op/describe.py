@@ -57,6 +57,7 @@ def describe_problem(
         tokens_q=rows_q if packed_q else 0,
         tokens_kv=rows_kv if packed_kv else 0,
         layout=_layout_name(options.q_format, options.kv_format, _packing(q, k, v)),
+        has_block_mask=inputs.mask_blocks is not None,
         padding=padding,
         has_gaps=q_rows.starts is not None or kv_rows.starts is not None,
         bottom_right=options.bottom_right and has_diagonal and corners_differ,

@@ -109,6 +109,11 @@ def _refuse_unsupported(
         )
     if layout.e4m3_inputs(operands):
         raise ValueError("cp_group is set; expected None with float8_e4m3fn inputs")
+    if inputs.mask_blocks is not None:
+        raise ValueError(
+            "attention_mask was made from a BlockMask, and cp_group is set; expected a tensor, "
+            "or a score_fn that hides the same scores"
+        )
     for name in layout.keyword_operands(operands):  # nothing here would shard it
         raise ValueError(f"cp_group is set; expected None with {TABLE[name].feature}")
     if is_transformed(operands):

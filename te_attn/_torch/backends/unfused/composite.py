@@ -15,6 +15,7 @@ from te_attn._core.operands import Inputs, Rows
 from te_attn._core.options import Options
 from te_attn._torch.backends.unfused.dropout import kept_scores
 from te_attn._torch.backends.unfused.passes import rounds_float32_products
+from te_attn._torch.block_mask import hidden_scores
 
 
 class _Side(NamedTuple):
@@ -74,7 +75,10 @@ def composite_attention(inputs: Inputs, options: Options) -> tuple[Tensor, Tenso
 
     with torch.autocast("cuda" if q.is_cuda else "cpu", enabled=False):
         scores = _scores(queries.take(q, dtype) @ k.mT, inputs, options, distance)
-        visible = in_window if inputs.mask is None else in_window & ~inputs.mask
+        mask = inputs.mask
+        if inputs.mask_blocks is not None:
+            mask = hidden_scores(inputs.mask_blocks, inputs.mask_bits, *scores.shape[2:])
+        visible = in_window if mask is None else in_window & ~mask
         scores = torch.where(visible, scores, -math.inf)
         probs, lse, row_max = _softmax(scores, inputs.sink, queries.real[:, None, :, None])
         if options.dropout:
