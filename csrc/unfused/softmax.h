@@ -85,9 +85,10 @@ class Row {
     slope_ = step.inputs.slopes ? *step.inputs.slopes.template at<float>(batch_, head_) : 0;
     keep_scale_ = static_cast<Real>(1 / (1 - step.problem.dropout));
     if (step.inputs.seed) {
-      pattern_ = {*step.inputs.seed.template at<uint64_t>(0), keep_threshold(step.problem.dropout),
-                  static_cast<uint32_t>(batch_ + step.problem.batch_offset),
-                  static_cast<uint32_t>(head_ + step.problem.head_offset)};
+      pattern_ = {
+          *step.inputs.seed.template at<uint64_t>(0), keep_threshold(step.problem.dropout),
+          static_cast<uint32_t>(batch_ * step.problem.dropout_step + step.problem.batch_offset),
+          static_cast<uint32_t>(head_ * step.problem.dropout_step + step.problem.head_offset)};
     }
   }
 

@@ -43,7 +43,7 @@ void QueryTile::load(const Call& call, Lanes source) {
     end_key[index] = seen.end;
     centre[index] = lane.row + sequence.diagonal(problem);
     if (inputs.slopes) slope[index] = *inputs.slopes.at<float>(lane.batch, lane.head);
-    dropout.head[index] = problem.head_offset + lane.head;
+    dropout.head[index] = problem.head_offset + lane.head * problem.dropout_step;
     dropout.position[index] = sequence.q.position + lane.row;
     call.load_query_row(inputs.q, lane, problem.scale, queries.rows[index]);
     if (call.is_hole(lane)) retire(index);
@@ -53,7 +53,7 @@ void QueryTile::load(const Call& call, Lanes source) {
   if (problem.dropout > 0) {
     dropout.seed = *inputs.seed.at<uint64_t>(0);
     dropout.threshold = keep_threshold(problem.dropout);
-    dropout.batch = problem.batch_offset + source.batch;
+    dropout.batch = problem.batch_offset + source.batch * problem.dropout_step;
     dropout.kept_scale = problem.dropout < 1 ? 1 / (1 - problem.dropout) : 0;
   }
 }
