@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from te_attn._core.capabilities import Capabilities, not_built
 from te_attn._core.device import Device
-from te_attn._core.problem import Problem
+from te_attn._core.problem import FIRST_FEATURES, Problem
 
 _MAX_HEAD_QK, _MAX_HEAD_V = 576, 512
 _MAX_TRAINED_HEAD_SIZE = 256
@@ -59,6 +59,7 @@ _CPU_RULES = (lambda _, cpu: not_built("flash_cpu", cpu), _is_not_float64, _page
 
 class FlashCapabilities(Capabilities):
     name = "flash"
+    features = FIRST_FEATURES | {"shared_dropout"}
 
     def refusals(self, problem: Problem, device: Device) -> list[str]:
         rules = _GPU_RULES if device.kind == "cuda" else _CPU_RULES
