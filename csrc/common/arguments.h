@@ -13,6 +13,10 @@ TE_HOST_DEVICE constexpr int element_bytes(DType dtype) {
   return dtype == DType::kFloat64 ? 8 : dtype == DType::kFloat32 ? 4 : 2;
 }
 
+// How q, k and v are stored: all in the problem's dtype; k and v in e4m3; all three in e4m3; or,
+// once flash has quantised them, q and k in int8.
+enum class Encoding { kWide, kE4m3Cache, kE4m3, kInt8 };
+
 // A tensor of up to four axes, or nothing. Strides count elements, and are 0 on an axis of size 1,
 // so indexing broadcasts.
 struct Tensor {
@@ -42,6 +46,7 @@ constexpr int kUnbounded = 1 << 29;
 struct Problem {
   DType dtype = DType::kFloat32;
   DType bias_dtype = DType::kFloat32;
+  Encoding encoding = Encoding::kWide;
   int batch = 0, heads = 0, kv_heads = 0, head_qk = 0, head_v = 0;
   Extent q, kv;
   int window_left = kUnbounded, window_right = kUnbounded;
