@@ -13,9 +13,11 @@ from te_attn._torch.backends.unfused.passes import Backward, Forward
 
 
 class UnfusedBackend(UnfusedCapabilities, Backend):
-    def forward(self, problem: Problem, inputs: Inputs, outputs: Outputs) -> None:
+    def forward(
+        self, problem: Problem, inputs: Inputs, outputs: Outputs, out_residual: Tensor | None = None
+    ) -> None:
         with torch.no_grad(), torch.autocast(inputs.q.device.type, enabled=False):
-            Forward(problem, inputs, outputs).run()
+            Forward(problem, inputs, outputs, out_residual).run()
 
     def backward(
         self,
@@ -25,6 +27,7 @@ class UnfusedBackend(UnfusedCapabilities, Backend):
         dout: Tensor,
         dlse: Tensor | None,
         gradients: Gradients,
+        out_residual: Tensor | None = None,
     ) -> None:
         with torch.no_grad(), torch.autocast(inputs.q.device.type, enabled=False):
-            Backward(problem, inputs, outputs).run(dout, dlse, gradients)
+            Backward(problem, inputs, outputs, out_residual).run(dout, dlse, gradients)

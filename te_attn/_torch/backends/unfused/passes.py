@@ -22,11 +22,15 @@ _WIDE_PRODUCTS = "dtype" in torch.ops.aten.bmm.overloads()
 class Pass:
     """What the two directions share."""
 
-    def __init__(self, problem: Problem, inputs: Inputs, outputs: Outputs) -> None:
+    def __init__(
+        self, problem: Problem, inputs: Inputs, outputs: Outputs, out_residual: Tensor | None
+    ) -> None:
         self.problem, self.inputs, self.outputs = problem, inputs, outputs
+        self.out_residual = out_residual
         q = inputs.q
         self.real = outputs.lse.dtype  # of scores and sums; `operand` is that of a product's inputs
-        self.operand = q.dtype if q.is_cuda and _WIDE_PRODUCTS else self.real
+        rounds_operands = q.is_cuda and _WIDE_PRODUCTS and not problem.precise
+        self.operand = q.dtype if rounds_operands else self.real
         # TF32 is a global setting, so it is not switched off: products are taken in float64.
         self.widens = self.operand == torch.float32 and rounds_float32_products(q.is_cuda)
         self.stream = current_stream(q)
@@ -74,7 +78,10 @@ class Forward(Pass):
             outputs.row_max.fill_(-math.inf)
         if outputs.lse_residual is not None:
             outputs.lse_residual.zero_()
-        out = tiling.q.collector(outputs.out, outputs.out.dtype)
+        out = outputs.out
+        if self.out_residual is not None:
+            out = torch.empty_like(out, dtype=self.real)
+        out = tiling.q.collector(out, out.dtype)
         for group in tiling.groups():
             all_keys = tiling.pick_keys(group)
             k, v = all_keys.take(inputs.k, self.operand), all_keys.take(inputs.v, self.operand)
@@ -85,6 +92,8 @@ class Forward(Pass):
                 step.run(self.stream, torch.get_num_threads())
                 queries.put(out, self.by_head(self.product(self.by_kv_head(probs), _cut(v, keys))))
         outputs.out.copy_(out)
+        if self.out_residual is not None:
+            self.out_residual.copy_(out.sub_(outputs.out))
 
 
 class Backward(Pass):
@@ -123,7 +132,10 @@ class Backward(Pass):
         queries = self.tiling.q.pick(group.sequences, rows, group.first_rows)
         q = self.by_kv_head(queries.take(self.inputs.q, self.operand))
         dout = self.by_kv_head(queries.take(self.dout, self.operand))
-        delta = (self.by_head(dout) * queries.take(self.outputs.out, self.real)).sum(-1)
+        out = queries.take(self.outputs.out, self.real)
+        if self.out_residual is not None:
+            out = out + queries.take(self.out_residual, self.real)
+        delta = (self.by_head(dout) * out).sum(-1)
         dprobs = self.by_head(self.product(dout, v.mT))
         step, probs = self.softmax_step(group, rows, keys, q, k)
         dscores = self.by_kv_head(torch.empty_like(probs))
