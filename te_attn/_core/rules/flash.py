@@ -41,6 +41,11 @@ def _rows_fit(problem: Problem, device: Device) -> str | None:
     return f"it takes up to {_MAX_ROWS} tokens, not {rows}" if rows > _MAX_ROWS else None
 
 
+def _has_no_exactness_switch(problem: Problem, device: Device) -> str | None:
+    asked = sorted(problem.features & {"precise", "batch_invariant"})
+    return f"its GPU kernels do not offer {' or '.join(asked)}" if asked else None
+
+
 def _is_not_float64(problem: Problem, device: Device) -> str | None:
     if problem.dtype == "float64":
         return "on the CPU it takes float32, bfloat16 and float16, not float64"
@@ -53,13 +58,20 @@ def _paged_is_inference(problem: Problem, device: Device) -> str | None:
     return None
 
 
-_GPU_RULES = (_has_tensor_cores, _is_half_precision, _heads_fit, _rows_fit, _paged_is_inference)
+_GPU_RULES = (
+    _has_tensor_cores,
+    _is_half_precision,
+    _heads_fit,
+    _rows_fit,
+    _paged_is_inference,
+    _has_no_exactness_switch,
+)
 _CPU_RULES = (lambda _, cpu: not_built("flash_cpu", cpu), _is_not_float64, _paged_is_inference)
 
 
 class FlashCapabilities(Capabilities):
     name = "flash"
-    features = FIRST_FEATURES | {"shared_dropout"}
+    features = FIRST_FEATURES | {"precise", "batch_invariant", "shared_dropout"}
 
     def refusals(self, problem: Problem, device: Device) -> list[str]:
         rules = _GPU_RULES if device.kind == "cuda" else _CPU_RULES
