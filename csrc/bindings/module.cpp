@@ -51,6 +51,7 @@ Problem read_problem(const Fields& source) {
   problem.bias_scale = real("bias_scale");
   problem.softcap = real("softcap");
   problem.dropout = real("dropout");
+  problem.dropout_step = !flag("shares_dropout");
   problem.head_offset = integer("head_offset");
   problem.batch_offset = integer("batch_offset");
   problem.deterministic = flag("deterministic");

@@ -61,6 +61,8 @@ def not_built(part: str, device: Device) -> str | None:
     """The refusal of a backend whose part of the extension has no code for this device."""
     if part in device.built:
         return None
+    if device.kind not in ("cpu", "cuda"):
+        return f"it has no kernels for {device}"
     if extension.load_error:
         return f"te_attn's extension did not load ({extension.load_error}); reinstall te_attn"
     if device.kind != "cuda":

@@ -40,6 +40,7 @@ _FEATURES = _FIRST_FEATURES | {  # a new feature goes here
     "e4m3": lambda p: p.e4m3,
     "score_function": lambda p: p.score_function,
     "block_mask": lambda p: p.has_block_mask,
+    "shared_dropout": lambda p: p.shares_dropout,
 }
 
 
@@ -82,6 +83,7 @@ class Problem:
     score_function: ScoreFunction | None = None
     has_sink: bool = False
     dropout: float = 0.0
+    shares_dropout: bool = False  # one pattern serves all sequences and heads, as Flax's default
 
     # A shard of a larger problem masks, biases and drops as the whole would.
     has_offsets: bool = False  # queries and keys may start at different positions

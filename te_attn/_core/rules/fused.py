@@ -26,7 +26,8 @@ def _needs_cudnn(device: Device, version: int, feature: str) -> str | None:
 
 def usable_device(problem: Problem, device: Device) -> str | None:
     if device.kind != "cuda":
-        return "cuDNN needs a CUDA device, and the tensors are on the CPU"
+        place = "the CPU" if device.kind == "cpu" else device
+        return f"cuDNN needs a CUDA device, and the tensors are on {place}"
     if device.arch < 80:
         return f"cuDNN attention needs sm80 or later, and this GPU is sm{device.arch}"
     if reason := not_built("fused", device):

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from contextvars import ContextVar
 from typing import NamedTuple
 
@@ -22,6 +22,8 @@ _DEFAULTS = dict.fromkeys(SWITCHES.values(), 1) | {
 }
 
 override: ContextVar[str | None] = ContextVar("te_attn_backend", default=None)
+# `use_backend` also enters each of these, for a framework whose caches must know of it.
+followers: list[Callable[[str | None], AbstractContextManager[object]]] = []
 
 
 class Settings(NamedTuple):
@@ -84,6 +86,9 @@ def use_backend(name: str | None) -> Iterator[None]:
     """
     token = override.set(backend_name("use_backend's name", name))
     try:
-        yield
+        with ExitStack() as stack:
+            for follower in followers:
+                stack.enter_context(follower(override.get()))
+            yield
     finally:
         override.reset(token)
