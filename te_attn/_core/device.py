@@ -20,7 +20,7 @@ class Device:
     multiprocessors: int = 0
     cudnn_version: int = 0  # 91900 for 9.19.0; 0 if there is none
     # Parts of the extension with code for this device: "unfused", "fused", "flash_sm80",
-    # "flash_sm90", "flash_cpu".
+    # "flash_sm90", "flash_cpu". With "flash_nvrtc", more of flash's kernels can be compiled for it.
     built: frozenset[str] = frozenset()
 
     def __str__(self) -> str:
@@ -32,7 +32,7 @@ def parts_for(arch: int) -> frozenset[str]:
     if arch == 0:
         return frozenset({"unfused", "flash_cpu"})
     serves = {"unfused": True, "fused": arch >= 80, "flash_sm80": arch >= 80}
-    serves["flash_sm90"] = arch == 90
+    serves |= {"flash_sm90": arch == 90, "flash_nvrtc": arch >= 80}
     return frozenset(part for part, it_does in serves.items() if it_does)
 
 

@@ -7,6 +7,7 @@ from functools import lru_cache
 from typing import Any
 
 from te_attn._core.device import parts_for, runs_binary
+from te_attn._core.nvrtc.compiler import compiles_for
 from te_attn._core.problem import Problem
 
 # Without the extension the package still imports, and every backend says why it cannot run.
@@ -38,4 +39,5 @@ def built_parts(arch: int) -> frozenset[str]:
     binary = [target for target in _C.build.binary if runs_binary(arch, target, cuda)]
     targets = [target for target in binary + _C.build.ptx if target <= arch]
     compiled = frozenset().union(*map(parts_for, targets))
-    return parts_for(arch).intersection(_C.build.parts, compiled)
+    parts = parts_for(arch).intersection(_C.build.parts, compiled)
+    return parts | {"flash_nvrtc"} if "flash_sm80" in parts and compiles_for(arch) else parts

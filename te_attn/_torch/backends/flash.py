@@ -13,6 +13,7 @@ from torch import Tensor
 
 from te_attn._core.device import Device
 from te_attn._core.extension import native, part
+from te_attn._core.nvrtc.kernels import kernel_set
 from te_attn._core.operands import DIFFERENTIABLE, PLACES, TABLE
 from te_attn._core.options import Options
 from te_attn._core.problem import Problem
@@ -59,6 +60,7 @@ def _target(gpu: Device, index: int, chosen: flash_plan.Plan) -> Any:
         device=index,
         multiprocessors=gpu.multiprocessors,
         is_hopper="flash_sm90" in gpu.built,
+        run_time=kernel_set(gpu.arch) if "flash_nvrtc" in gpu.built else "",
         **chosen._asdict(),
     )
 

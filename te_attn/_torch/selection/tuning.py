@@ -17,6 +17,7 @@ from typing import Any
 
 import torch
 
+from te_attn._core.cache_root import cache_root
 from te_attn._core.device import Device
 from te_attn._core.problem import Problem
 from te_attn._core.selection.ranking import Timings
@@ -29,11 +30,6 @@ _LONGEST_MICROSECONDS = 1e12
 
 # A bucket is read from disk once, so that another process cannot change a choice in mid-run.
 _known: dict[tuple[Path, str], Timings] = {}
-
-
-def cache_root() -> Path:
-    base = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return Path(os.environ.get("TE_ATTN_CACHE_DIR") or Path(base, "te_attn"))
 
 
 def cache_folder(device: Device) -> Path:
