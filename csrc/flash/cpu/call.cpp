@@ -35,14 +35,14 @@ Span Call::real_span(const Extent& extent, const Rows& rows, int batch, int scor
 }
 
 void* Call::key_row(const Tensor& tensor, int batch, int key, int kv_head) const {
+  int entry = problem.kv.packed ? 0 : batch, row = sequences[batch].kv.start + key;
   if (inputs.page_table) {
     const int page_size = tensor.size[1];
-    const int page = *inputs.page_table.at<int>(batch, key / page_size);
-    return address(tensor, problem.dtype, clamped(page, 0, tensor.size[0] - 1), key % page_size,
-                   kv_head);
+    entry = clamped(*inputs.page_table.at<int>(batch, key / page_size), 0, tensor.size[0] - 1);
+    row = key % page_size;
   }
-  return address(tensor, problem.dtype, problem.kv.packed ? 0 : batch,
-                 sequences[batch].kv.start + key, kv_head);
+  if (has_e4m3_keys()) return tensor.at<uint8_t>(entry, row, kv_head);
+  return address(tensor, problem.dtype, entry, row, kv_head);
 }
 
 std::vector<Lanes> Call::query_blocks() const {

@@ -22,11 +22,14 @@ inline void* address(const Tensor& tensor, DType dtype, int i0, int i1, int i2, 
 }
 
 // Rows lie too far apart for the processor to foresee the next one.
-inline void prefetch(const void* row, DType dtype, int count) {
-  const int bytes = count * (dtype == DType::kFloat32 ? 4 : 2);
+inline void prefetch(const void* row, int bytes) {
   for (int byte = 0; byte < bytes; byte += 64) {
     __builtin_prefetch(static_cast<const char*>(row) + byte, 0, 2);
   }
+}
+
+inline float descale_of(const Tensor& descale, int batch, int kv_head) {
+  return descale ? *descale.at<float>(batch, kv_head) : 1;
 }
 
 // One query of one head.
@@ -89,6 +92,21 @@ struct Call {
     return *tensor.at<float>(query_entry(lane), lane.head, storage_row(lane));
   }
   void* key_row(const Tensor& tensor, int batch, int key, int kv_head) const;
+
+  bool has_e4m3_queries() const { return problem.encoding == Encoding::kE4m3; }
+  bool has_e4m3_keys() const { return problem.encoding != Encoding::kWide; }
+  int bytes_of(bool is_e4m3) const { return is_e4m3 ? 1 : element_bytes(problem.dtype); }
+  // A row of q, which `query_row` would take to have the output's dtype.
+  const void* stored_query(Lane lane) const {
+    return has_e4m3_queries()
+               ? inputs.q.at<uint8_t>(query_entry(lane), storage_row(lane), lane.head)
+               : query_row(inputs.q, lane);
+  }
+  void load_input(const Tensor& tensor, bool is_e4m3, const void* source, float scale,
+                  float* row) const {
+    if (is_e4m3) return math.load_e4m3(source, tensor.stride[3], tensor.size[3], scale, row);
+    math.load(problem.dtype, source, tensor.stride[3], tensor.size[3], scale, row);
+  }
 
   void load_query_row(const Tensor& tensor, Lane lane, float scale, float* row) const {
     math.load(problem.dtype, query_row(tensor, lane), tensor.stride[3], tensor.size[3], scale, row);

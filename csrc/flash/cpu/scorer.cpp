@@ -111,7 +111,7 @@ void Scorer::add_bias(const QueryTile& tile, Range keys, Scores scores) {
   for (int index = 0; index < tile.count; ++index) {
     const Lane lane = tile.lanes[index];
     sources[index] = address(bias, dtype, lane.batch, lane.head, lane.row, keys.begin);
-    prefetch(sources[index], dtype, scores.keys);
+    prefetch(sources[index], element_bytes(dtype) * scores.keys);
   }
   for (int index = 0; index < tile.count; ++index) {
     call_.math.load(dtype, sources[index], bias.stride[3], scores.keys, call_.problem.bias_scale,

@@ -55,6 +55,7 @@ struct LaneDropout {
 
 struct TileMath {
   void (*load)(DType dtype, const void* source, int64_t stride, int count, float scale, float* row);
+  void (*load_e4m3)(const void* source, int64_t stride, int count, float scale, float* row);
   void (*store)(DType dtype, const float* row, int count, float scale, void* destination);
   // Stores what `store` would round away from the row.
   void (*store_residual)(DType dtype, const float* row, int count, void* destination);

@@ -34,8 +34,11 @@ void QueryTile::load(const Call& call, Lanes source) {
 
   for (int index = 0; index < count; ++index) {
     lanes[index] = source[index];
-    prefetch(call.query_row(inputs.q, lanes[index]), problem.dtype, problem.head_qk);
+    prefetch(call.stored_query(lanes[index]),
+             call.bytes_of(call.has_e4m3_queries()) * problem.head_qk);
   }
+  const float scale =
+      problem.scale * descale_of(inputs.q_descale, source.batch, source.heads.begin / call.group());
   for (int index = 0; index < count; ++index) {
     const Lane lane = lanes[index];
     const Range seen = band.seen_by(lane.row);
@@ -45,7 +48,8 @@ void QueryTile::load(const Call& call, Lanes source) {
     if (inputs.slopes) slope[index] = *inputs.slopes.at<float>(lane.batch, lane.head);
     dropout.head[index] = problem.head_offset + lane.head * problem.dropout_step;
     dropout.position[index] = sequence.q.position + lane.row;
-    call.load_query_row(inputs.q, lane, problem.scale, queries.rows[index]);
+    call.load_input(inputs.q, call.has_e4m3_queries(), call.stored_query(lane), scale,
+                    queries.rows[index]);
     if (call.is_hole(lane)) retire(index);
   }
   queries.prepare(call.math, count);
@@ -66,23 +70,24 @@ void QueryTile::retire(int lane) {
 
 void KeyTile::load(const Call& call, int batch, int kv_head, Range keys) {
   first_ = keys.begin;
-  const DType dtype = call.problem.dtype;
-  const auto load_rows = [&](const Tensor& tensor, Scratch& rows) {
+  const bool is_e4m3 = call.has_e4m3_keys();
+  const auto load_rows = [&](const Tensor& tensor, const Tensor& descale, Scratch& rows) {
+    const float scale = descale_of(descale, batch, kv_head);
     const void* sources[kTile];
     for (int key = keys.begin; key < keys.end; ++key) {
       sources[key - first_] = call.key_row(tensor, batch, key, kv_head);
-      prefetch(sources[key - first_], dtype, tensor.size[3]);
+      prefetch(sources[key - first_], call.bytes_of(is_e4m3) * tensor.size[3]);
     }
     for (int index = 0; index < size_of(keys); ++index) {
       if (call.is_hole(batch, first_ + index)) {
         std::fill_n(rows[index], rows.stride(), 0.f);
       } else {
-        call.math.load(dtype, sources[index], tensor.stride[3], tensor.size[3], 1, rows[index]);
+        call.load_input(tensor, is_e4m3, sources[index], scale, rows[index]);
       }
     }
   };
-  load_rows(call.inputs.k, k_);
-  load_rows(call.inputs.v, v_);
+  load_rows(call.inputs.k, call.inputs.k_descale, k_);
+  load_rows(call.inputs.v, call.inputs.v_descale, v_);
 }
 
 void add_over_keys(const TileMath& math, Scores weights, const float* rows, int width,

@@ -52,6 +52,17 @@ struct Float16 {
   }
 };
 
+struct E4m3 {
+  using Stored = uint8_t;
+
+  static float widen(uint8_t bits) {
+    const int32_t size = bits & 0x7F;
+    const uint32_t normal = pick(size == 0x7F, 0x7FC00000, (size << 20) + ((127 - 7) << 23));
+    const uint32_t subnormal = same_bits<uint32_t>(size * 0x1p-9f);
+    return same_bits<float>(pick(size < 8, subnormal, normal) | (bits & 0x80u) << 24);
+  }
+};
+
 template <typename Visit>
 inline void with_format(DType dtype, Visit visit) {
   if (dtype == DType::kFloat16) return visit(Float16{});
@@ -59,16 +70,20 @@ inline void with_format(DType dtype, Visit visit) {
   visit(Float32{});
 }
 
-void load(DType dtype, const void* source, int64_t stride, int count, float scale,
-          float* __restrict row) {
-  with_format(dtype, [&](auto format) {
-    const auto* values = static_cast<const typename decltype(format)::Stored*>(source);
-    if (stride == 1) {
-      for (int i = 0; i < count; ++i) row[i] = format.widen(values[i]) * scale;
-    } else {
-      for (int i = 0; i < count; ++i) row[i] = format.widen(values[i * stride]) * scale;
-    }
-  });
+template <typename Format>
+inline void load_as(const void* source, int64_t stride, int count, float scale,
+                    float* __restrict row) {
+  const auto* values = static_cast<const typename Format::Stored*>(source);
+  if (stride == 1) {
+    for (int i = 0; i < count; ++i) row[i] = Format::widen(values[i]) * scale;
+  } else {
+    for (int i = 0; i < count; ++i) row[i] = Format::widen(values[i * stride]) * scale;
+  }
+}
+
+void load(DType dtype, const void* source, int64_t stride, int count, float scale, float* row) {
+  with_format(dtype,
+              [&](auto format) { load_as<decltype(format)>(source, stride, count, scale, row); });
 }
 
 void store(DType dtype, const float* __restrict row, int count, float scale, void* destination) {

@@ -12,6 +12,7 @@ namespace {
 constexpr TileMath make_table() {
   TileMath math{};
   math.load = load;
+  math.load_e4m3 = load_as<E4m3>;
   math.store = store;
   math.store_residual = store_residual;
   math.divide = divide;

@@ -14,10 +14,15 @@ from te_attn._torch.backends.unfused.passes import Backward, Forward
 
 class UnfusedBackend(UnfusedCapabilities, Backend):
     def forward(
-        self, problem: Problem, inputs: Inputs, outputs: Outputs, out_residual: Tensor | None = None
+        self,
+        problem: Problem,
+        inputs: Inputs,
+        outputs: Outputs,
+        out_residual: Tensor | None = None,
+        **descales: Tensor,
     ) -> None:
         with torch.no_grad(), torch.autocast(inputs.q.device.type, enabled=False):
-            Forward(problem, inputs, outputs, out_residual).run()
+            Forward(problem, inputs, outputs, out_residual).run(**descales)
 
     def backward(
         self,

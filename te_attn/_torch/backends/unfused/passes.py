@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -30,7 +31,7 @@ class Pass:
         q = inputs.q
         self.real = outputs.lse.dtype  # of scores and sums; `operand` is that of a product's inputs
         rounds_operands = q.is_cuda and _WIDE_PRODUCTS and not problem.precise
-        self.operand = q.dtype if rounds_operands else self.real
+        self.operand = outputs.out.dtype if rounds_operands else self.real
         # TF32 is a global setting, so it is not switched off: products are taken in float64.
         self.widens = self.operand == torch.float32 and rounds_float32_products(q.is_cuda)
         self.stream = current_stream(q)
@@ -55,10 +56,16 @@ class Pass:
         return _with_heads(tensor, self.problem.heads)
 
     def softmax_step(
-        self, group: Group, rows: range, keys: range, q: Tensor, k: Tensor
+        self,
+        group: Group,
+        rows: range,
+        keys: range,
+        q: Tensor,
+        k: Tensor,
+        descales: Sequence[Tensor | None] = (),
     ) -> tuple[Any, Tensor]:
         """The compiled step over q.k, ready to run, and the probabilities that it will fill."""
-        scores = self.by_head(self.product(q, k.mT))
+        scores = self.by_head(_descaled(self.product(q, k.mT), group, descales))
         probs = torch.empty_like(scores, dtype=self.operand)
         if isinstance(group.sequences, slice):
             placement, origin = None, (group.sequences.start, rows.start, keys.start)
@@ -71,7 +78,12 @@ class Pass:
 
 
 class Forward(Pass):
-    def run(self) -> None:
+    def run(
+        self,
+        q_descale: Tensor | None = None,
+        k_descale: Tensor | None = None,
+        v_descale: Tensor | None = None,
+    ) -> None:
         inputs, outputs, tiling = self.inputs, self.outputs, self.tiling
         outputs.lse.fill_(-math.inf)
         if outputs.row_max is not None:
@@ -88,9 +100,12 @@ class Forward(Pass):
             for rows, keys in group.steps:
                 queries = tiling.q.pick(group.sequences, rows, group.first_rows)
                 q = self.by_kv_head(queries.take(inputs.q, self.operand))
-                step, probs = self.softmax_step(group, rows, keys, q, _cut(k, keys))
+                step, probs = self.softmax_step(
+                    group, rows, keys, q, _cut(k, keys), (q_descale, k_descale)
+                )
                 step.run(self.stream, torch.get_num_threads())
-                queries.put(out, self.by_head(self.product(self.by_kv_head(probs), _cut(v, keys))))
+                values = self.product(self.by_kv_head(probs), _cut(v, keys))
+                queries.put(out, self.by_head(_descaled(values, group, [v_descale])))
         outputs.out.copy_(out)
         if self.out_residual is not None:
             self.out_residual.copy_(out.sub_(outputs.out))
@@ -185,6 +200,15 @@ def _add_to_bias(
     head = torch.arange(heads, device=block.device)[:, None]
     index = (entry[:, None] * heads + head) * bias_rows + row[:, None] % bias_rows
     add_rows(dbias.view(-1, dbias.shape[3]), index.flatten(), block.flatten(0, 2), in_order)
+
+
+def _descaled(products: Tensor, group: Group, descales: Sequence[Tensor | None]) -> Tensor:
+    """In place. `products` is [tiles, key heads, m, n]."""
+    for descale in descales:
+        if descale is not None:
+            by_tile = descale if len(descale) == 1 else descale[group.sequences]
+            products *= by_tile[..., None, None]
+    return products
 
 
 def _with_heads(tensor: Tensor, heads: int) -> Tensor:

@@ -45,7 +45,10 @@ class Picked(NamedTuple):
 
     def take(self, source: Tensor, dtype: torch.dtype) -> Tensor:
         """Contiguous [tiles, heads, rows, d], with zeros for whatever padding holds."""
-        taken = self._cleared(source[self.entries, self.rows]).transpose(1, 2)
+        picked = source[self.entries, self.rows]
+        if picked.element_size() == 1:  # e4m3, which cannot be filled
+            picked = picked.to(dtype)
+        taken = self._cleared(picked).transpose(1, 2)
         return taken.to(dtype, memory_format=torch.contiguous_format).contiguous()
 
     def put(self, target: Tensor, values: Tensor, in_order: bool = False) -> None:
