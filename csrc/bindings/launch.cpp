@@ -162,7 +162,8 @@ Tensor Launch::read_matrix(py::handle stored, bool is_sequence_first, int part) 
   if (part == kWhole) return batch_first(view_of(layout, 4), is_sequence_first);
   const int axis = layout.rank + packed_axis_;
   Tensor matrix = view_of(layout, 4, axis);
-  const int64_t offset = part * layout.strides[axis] * element_bytes(problem_.dtype);
+  const int bytes = problem_.encoding == Encoding::kWide ? element_bytes(problem_.dtype) : 1;
+  const int64_t offset = part * layout.strides[axis] * bytes;
   matrix.data = static_cast<char*>(matrix.data) + offset;
   return batch_first(matrix, is_sequence_first);
 }

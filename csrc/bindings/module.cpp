@@ -37,6 +37,9 @@ Problem read_problem(const Fields& source) {
   Problem problem;
   problem.dtype = dtype_named(text("dtype"));
   if (flag("has_bias_tensor")) problem.bias_dtype = dtype_named(text("bias_dtype"));
+  if (const std::string e4m3 = text("e4m3"); !e4m3.empty()) {
+    problem.encoding = e4m3 == "kv" ? Encoding::kE4m3Cache : Encoding::kE4m3;
+  }
   problem.batch = integer("batch");
   problem.heads = integer("heads");
   problem.kv_heads = integer("kv_heads");
