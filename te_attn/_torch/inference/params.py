@@ -4,16 +4,21 @@ from __future__ import annotations
 
 import operator
 from collections import OrderedDict
-from collections.abc import Hashable, Mapping
-from itertools import accumulate
+from collections.abc import Hashable, Iterable, Mapping
+from itertools import accumulate, pairwise, repeat
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from te_attn._core.options import FORMATS
+from te_attn._torch.arguments.qkv import E4M3
 from te_attn._torch.arguments.scalars import choice, integer
-from te_attn._torch.inference.cache import Geometry, PagedCache, UnpagedCache
+from te_attn._torch.inference.append import Tokens, append
+from te_attn._torch.inference.cache import PagedCache, UnpagedCache, host_tensor
+from te_attn._torch.inference.geometry import ByLayer, Geometry, read_descale, read_size
+
+_UNQUANTIZED = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
 class InferenceParams:
@@ -23,16 +28,23 @@ class InferenceParams:
     to each `DotProductAttention`. The arguments are Transformer Engine's, and `device`, which
     defaults to the current GPU if there is one. `total_num_pages` may be fewer than the longest
     batch would need.
+
+    With `dtype=torch.float8_e4m3fn`, what is stored is the keys over `k_descale` and the values
+    over `v_descale`. Each is a number or one for each head, and 1 by default. These two,
+    `num_heads_kv` and both head sizes may also be dicts by `layer_number`.
+
+    `values_in_keys` is for latent attention, where each value is the start of its key and is
+    stored only as that.
     """
 
     def __init__(
         self,
         max_batch_size: int,
         max_sequence_length: int,
-        num_heads_kv: int | None = None,
-        head_dim_k: int | None = None,
+        num_heads_kv: ByLayer[int] | None = None,
+        head_dim_k: ByLayer[int] | None = None,
         dtype: torch.dtype | None = None,
-        head_dim_v: int | None = None,
+        head_dim_v: ByLayer[int] | None = None,
         is_paged: bool = False,
         total_num_pages: int | None = None,
         page_size: int | None = None,
@@ -41,16 +53,33 @@ class InferenceParams:
         custom_cache_manager: None = None,
         *,
         device: torch.device | str | None = None,
+        k_descale: Any = None,
+        v_descale: Any = None,
+        values_in_keys: bool = False,
     ) -> None:
         if custom_cache_manager is not None:
             raise ValueError("custom_cache_manager is set; expected None, as is_paged chooses one")
-        if not isinstance(dtype, torch.dtype) or not dtype.is_floating_point:
-            raise TypeError(f"dtype is {dtype!r}; expected a floating-point torch.dtype")
+        if dtype not in (*_UNQUANTIZED, E4M3):
+            raise TypeError(
+                f"dtype is {dtype!r}; expected a floating-point torch.dtype of 16 bits or more, "
+                "or torch.float8_e4m3fn"
+            )
+        if values_in_keys and v_descale is not None:
+            raise ValueError("v_descale is given; expected None, as values_in_keys uses k_descale")
+        v_descale = k_descale if values_in_keys else v_descale
+        self._descales, self._values_in_keys = None, bool(values_in_keys)
+        if dtype == E4M3:
+            self._descales = (
+                read_descale("k_descale", k_descale),
+                read_descale("v_descale", v_descale),
+            )
+        elif k_descale is not None or v_descale is not None:
+            raise ValueError(f"k_descale or v_descale is given; expected dtype={E4M3}, not {dtype}")
         self.max_batch_size = integer("max_batch_size", max_batch_size, 1)
         self.max_sequence_length = integer("max_sequence_length", max_sequence_length, 1)
-        self.num_heads_kv = integer("num_heads_kv", num_heads_kv, 1)
-        self.head_dim_k = integer("head_dim_k", head_dim_k, 1)
-        self.head_dim_v = integer("head_dim_v", head_dim_k if head_dim_v is None else head_dim_v, 1)
+        self.num_heads_kv = read_size("num_heads_kv", num_heads_kv)
+        self.head_dim_k = read_size("head_dim_k", head_dim_k)
+        self.head_dim_v = read_size("head_dim_v", head_dim_k if head_dim_v is None else head_dim_v)
         self.max_ctx_len = None if max_ctx_len is None else integer("max_ctx_len", max_ctx_len, 1)
         self.dtype, self.is_paged = dtype, is_paged
         self.qkv_format = choice("qkv_format", qkv_format, FORMATS)
@@ -71,6 +100,11 @@ class InferenceParams:
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A copy may serve other modules, and `torch.load` may have moved its tensors."""
         vars(self).update(state, _layer_users={}, device=state["cu_seqlens_q"].device)
+        if "_starts" not in state:  # of release 0.1.0
+            del vars(self)["_padded_slots"], vars(self)["_packed_slots"]
+            self._starts = (self.cu_seqlens_kv - self.cu_seqlens_q).diff()
+            self._descales, self._values_in_keys = None, False
+            self.cache_manager.upgrade(self.sequences)
         self.cache_manager.geometry = self._geometry()
 
     @property
@@ -102,23 +136,58 @@ class InferenceParams:
             raise TypeError(
                 f"step_dict is {step_dict!r}; expected a dict of new tokens by sequence"
             )
-        new = [integer(f"step_dict[{key!r}]", count, 0) for key, count in step_dict.items()]
-        cached = [self.sequences.get(sequence, 0) for sequence in step_dict]
+        new = list(step_dict.values())
+        if set(map(type, new)) != {int} or min(new) < 0:
+            new = [integer(f"step_dict[{key!r}]", count, 0) for key, count in step_dict.items()]
+        cached = list(map(self.sequences.get, step_dict, repeat(0)))
         totals = OrderedDict(zip(step_dict, map(operator.add, cached, new), strict=True))
         self._check_room(totals, new)
-        page_table = self.cache_manager.arrange(self.sequences, totals)
+        self.cache_manager.arrange(self.sequences, totals)
         self.sequences, self._new_tokens, self._has_history = totals, new, any(cached)
         self._layer_users.clear()
 
         unused = [0] * (self.max_batch_size - len(new))
-        for target, lengths in ((self.cu_seqlens_q, new), (self.cu_seqlens_kv, totals.values())):
-            sums = torch.tensor([0, *accumulate([*lengths, *unused])], dtype=torch.int32)
-            target.copy_(sums, non_blocking=True)
-        self._assign_slots(page_table, cached, new)
+        for target, values in (
+            (self.cu_seqlens_q, accumulate([0, *new, *unused])),
+            (self.cu_seqlens_kv, accumulate([0, *map(operator.add, cached, new), *unused])),
+            (self._starts, cached + unused),
+        ):
+            target.copy_(host_tensor(list(values)), non_blocking=True)
+
+    def truncate(self, sequence: Hashable, length: int, *, keep: Iterable[int] = ()) -> None:
+        """Between steps, forget a sequence's tokens from position `length` on.
+
+        Those at the increasing positions in `keep`, such as the accepted path through a tree,
+        stay: they move down to follow the first `length`. If this raises, nothing has changed.
+        """
+        end, length = self._length_of(sequence), integer("length", length, 0)
+        if length > end:
+            raise ValueError(f"length is {length}; sequence {sequence!r} has only {end} tokens")
+        kept = [integer("a position in keep", at, 0) for at in keep]
+        if any(first >= second for first, second in pairwise([length - 1, *kept, end])):
+            raise ValueError(
+                f"keep is {kept}; expected increasing positions from {length} to {end - 1}"
+            )
+        if moves := {to: at for to, at in enumerate(kept, length) if to != at}:
+            self.cache_manager.move_tokens(self.sequences, sequence, moves)
+        self.cache_manager.truncate(sequence, length + len(kept))
+        self.sequences[sequence], self._new_tokens = length + len(kept), []
+
+    def fork(self, sequence: Hashable, new_sequence: Hashable) -> None:
+        """Between steps, start `new_sequence` with the tokens of `sequence`.
+
+        Pages are shared until one of the two writes to them. An unpaged cache copies the tokens in
+        the next `pre_step`. Like any sequence, the new one finishes if that step leaves it out.
+        """
+        length = self._length_of(sequence)
+        if new_sequence in self.sequences:
+            raise ValueError(f"sequence {new_sequence!r} is running; expected a new id for a fork")
+        self.cache_manager.fork(self.sequences, sequence, new_sequence)
+        self.sequences[new_sequence], self._new_tokens = length, []
 
     def get_seqlens_pre_step(self) -> Tensor:
         """int32 [max_batch_size]: the tokens cached before this step, for position embeddings."""
-        return (self.cu_seqlens_kv - self.cu_seqlens_q).diff()
+        return self._starts.clone()
 
     def step(
         self, layer_number: int, new_k: Tensor, new_v: Tensor, qkv_format: str
@@ -128,17 +197,29 @@ class InferenceParams:
         Returns both caches, both cumulative lengths, `max_sequence_length` and the format's name.
         """
         qkv_format = choice("qkv_format", qkv_format, FORMATS)
-        self._check_tensor("key_layer", new_k, self.head_dim_k, qkv_format)
-        self._check_tensor("value_layer", new_v, self.head_dim_v, qkv_format)
+        key_shape, value_shape = self.cache_manager.geometry.shapes(layer_number)
+        self._check_tensor("key_layer", new_k, key_shape, qkv_format)
+        self._check_tensor("value_layer", new_v, value_shape, qkv_format)
+        if new_k.dtype != new_v.dtype or new_k.shape[:-2] != new_v.shape[:-2]:
+            raise ValueError(
+                f"key_layer is {new_k.dtype} {list(new_k.shape)} and value_layer {new_v.dtype} "
+                f"{list(new_v.shape)}; expected the same dtype and tokens"
+            )
+        if self._values_in_keys and not _starts_alike(new_k, new_v):
+            raise ValueError(
+                "value_layer is a tensor of its own; values_in_keys expects the view "
+                f"key_layer[..., :{value_shape[1]}]"
+            )
         if qkv_format == "sbhd":
             new_k, new_v = new_k.transpose(0, 1), new_v.transpose(0, 1)
         self._check_extent(new_k.shape[:-2])
         self.allocate_memory(layer_number)
 
-        slots = self._packed_slots if qkv_format == "thd" else self._padded_slots
-        shared = tuple(slice(min(slots.shape[i], new_k.shape[i])) for i in range(slots.dim()))
-        self.cache_manager.write(layer_number, slots[shared], new_k[shared], new_v[shared])
-        keys, values = self.cache_manager.view(layer_number)
+        if is_packed := qkv_format == "thd":
+            new_k, new_v = new_k[None], new_v[None]
+        pages = self.cache_manager.pages_of(layer_number)
+        append(pages, Tokens(new_k, new_v, self._starts, self.cu_seqlens_q, is_packed))
+        keys, values = pages.k, pages.v
         name = "bshd" if qkv_format == "bshd" else f"{qkv_format}_2bshd"
         return keys, values, self.cu_seqlens_q, self.cu_seqlens_kv, self.max_sequence_length, name
 
@@ -150,7 +231,14 @@ class InferenceParams:
         tensors, table = self.cache_manager.cache[layer_number], self.cache_manager.page_table
         if table is None:
             return tensors
+        lacking = -(-self.max_sequence_length // self.cache_manager.page_size) - table.size(1)
+        table = torch.nn.functional.pad(table, (0, lacking))
         return tuple(x[table].flatten(1, 2)[:, : self.max_sequence_length] for x in tensors)
+
+    def _length_of(self, sequence: Hashable) -> int:
+        if sequence not in self.sequences:
+            raise ValueError(f"sequence {sequence!r} is not running; expected one of the last step")
+        return self.sequences[sequence]
 
     def _claim_layer(self, layer_number: int, module: object) -> None:
         if torch.compiler.is_compiling():
@@ -163,41 +251,26 @@ class InferenceParams:
 
     def _allocate_tables(self, device: torch.device) -> None:
         """Steps update these in place, so a captured CUDA graph sees the new values."""
-        batch, length = self.max_batch_size, self.max_sequence_length
-        self.cu_seqlens_q = torch.zeros(batch + 1, dtype=torch.int32, device=device)
+        self.cu_seqlens_q = torch.zeros(self.max_batch_size + 1, dtype=torch.int32, device=device)
         self.cu_seqlens_kv = torch.zeros_like(self.cu_seqlens_q)
+        self._starts = torch.zeros_like(self.cu_seqlens_q[1:])  # tokens cached before the step
         self.device = self.cu_seqlens_q.device
-        # Where each row of the new keys goes, for dense and for packed input.
-        self._padded_slots = torch.zeros(batch, length, dtype=torch.int64, device=device)
-        self._packed_slots = torch.zeros(batch * length, dtype=torch.int64, device=device)
 
     def _geometry(self) -> Geometry:
         widths = (self.head_dim_k, self.head_dim_v)
-        return Geometry(self.num_heads_kv, widths, self.dtype, self.device)
+        return Geometry(
+            self.num_heads_kv, widths, self.dtype, self.device, self._descales, self._values_in_keys
+        )
 
     def _make_cache(self, pages: int | None, page_size: int | None) -> PagedCache | UnpagedCache:
+        geometry = self._geometry()
         if not self.is_paged:
-            return UnpagedCache(self.max_batch_size, self.max_sequence_length, self._geometry())
+            return UnpagedCache(self.max_batch_size, self.max_sequence_length, geometry)
         page_size = integer("page_size", page_size, 1)
         columns = -(-self.max_sequence_length // page_size)
         enough = self.max_batch_size * columns
         pages = enough if pages is None else integer("total_num_pages", pages, 1)
-        return PagedCache(pages, page_size, self._geometry(), (self.max_batch_size, columns))
-
-    def _assign_slots(self, page_table: Tensor, cached: list[int], new: list[int]) -> None:
-        cache = self.cache_manager
-        self._padded_slots.fill_(cache.spare_slot)
-        self._packed_slots.fill_(cache.spare_slot)
-        if not any(new):
-            return
-        steps = torch.arange(max(new))
-        is_real = steps < torch.tensor(new)[:, None]
-        positions = (torch.tensor(cached)[:, None] + steps) * is_real
-        pages = page_table.gather(1, positions // cache.page_size).long()
-        rows = positions % cache.page_size
-        slots = (pages * cache.page_size + rows).where(is_real, cache.spare_slot)
-        self._padded_slots[: len(new), : max(new)].copy_(slots, non_blocking=True)
-        self._packed_slots[: sum(new)].copy_(slots[is_real], non_blocking=True)
+        return PagedCache(pages, page_size, geometry, (self.max_batch_size, min(columns, pages)))
 
     def _check_room(self, totals: Mapping[Hashable, int], new: list[int]) -> None:
         if len(totals) > self.max_batch_size:
@@ -205,24 +278,27 @@ class InferenceParams:
                 f"the cache is full: step_dict has {len(totals)} sequences, and max_batch_size is "
                 f"{self.max_batch_size}. Nothing was changed"
             )
-        for sequence, total in totals.items():
-            if total > self.max_sequence_length:
-                raise RuntimeError(
-                    f"the cache is full: sequence {sequence!r} would have {total} tokens, and "
-                    f"max_sequence_length is {self.max_sequence_length}. Nothing was changed"
-                )
+        if (longest := max(totals.values(), default=0)) > self.max_sequence_length:
+            sequence = next(name for name, total in totals.items() if total == longest)
+            raise RuntimeError(
+                f"the cache is full: sequence {sequence!r} would have {longest} tokens, and "
+                f"max_sequence_length is {self.max_sequence_length}. Nothing was changed"
+            )
         if max(new, default=0) > self._longest_step:
             raise ValueError(
                 f"step_dict has a step of {max(new)} tokens, and max_ctx_len is {self.max_ctx_len}"
             )
 
-    def _check_tensor(self, name: str, tensor: Tensor, width: int, qkv_format: str) -> None:
-        if tensor.dim() != len(qkv_format) or tensor.shape[-2:] != (self.num_heads_kv, width):
+    def _check_tensor(
+        self, name: str, tensor: Tensor, shape: tuple[int, int], qkv_format: str
+    ) -> None:
+        if tensor.dim() != len(qkv_format) or tensor.shape[-2:] != shape:
             raise ValueError(
                 f"{name} has shape {list(tensor.shape)}; the cache expects {qkv_format} with "
-                f"{self.num_heads_kv} heads of size {width}"
+                f"{shape[0]} heads of size {shape[1]}"
             )
-        if (tensor.dtype, tensor.device) != (self.dtype, self.device):
+        dtypes = _UNQUANTIZED if self.dtype == E4M3 else (self.dtype,)
+        if tensor.dtype not in dtypes or tensor.device != self.device:
             raise ValueError(
                 f"{name} is {tensor.dtype} on {tensor.device}; the cache was made with "
                 f"dtype={self.dtype} and device='{self.device}'"
@@ -235,7 +311,8 @@ class InferenceParams:
         new = self._new_tokens
         if not new:
             raise RuntimeError(
-                "no sequence is running: call pre_step before each step of the model"
+                "no step is under way: call pre_step before each step of the model, and after "
+                "any truncate or fork"
             )
         if len(extent) == 1:
             fits = extent[0] >= sum(new)
@@ -247,3 +324,10 @@ class InferenceParams:
                 f"key_layer has {found}, but pre_step announced {new} new tokens for a batch of at "
                 f"most {self.max_batch_size}"
             )
+
+
+def _starts_alike(keys: Tensor, values: Tensor) -> bool:
+    """A compiled graph has no addresses, and is trusted."""
+    if torch.compiler.is_compiling():
+        return True
+    return keys.data_ptr() == values.data_ptr() and keys.stride() == values.stride()
