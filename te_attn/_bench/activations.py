@@ -62,13 +62,14 @@ def _capture() -> dict[int, list[Tensor]]:
     except (ImportError, OSError) as error:
         raise NoActivationsError(f"needs transformers and the model {MODEL} ({error})") from error
     del model.layers[LATE_LAYER + 1 :]
-    tokens = tokenizer(_text(), truncation=True, max_length=TOKENS, return_tensors="pt").input_ids
+    text = english_text()
+    tokens = tokenizer(text, truncation=True, max_length=TOKENS, return_tensors="pt").input_ids
     with torch.no_grad():
         model(tokens, use_cache=False)
     return captured
 
 
-def _text() -> str:
+def english_text() -> str:
     """English prose that every Python has: doctest's docstrings, which are in the public domain."""
     members = [doctest, *(getattr(doctest, name) for name in doctest.__all__)]
     documented = (member for member in members if not isinstance(member, int))

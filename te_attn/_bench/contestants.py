@@ -82,6 +82,10 @@ def _flash_sm80(case: Case) -> Entry:
     return ours("flash", case)._replace(context=partial(environment, TE_ATTN_FLASH_FAMILY="sm80"))
 
 
+def _with_switch(variable: str, case: Case) -> Entry:
+    return ours(None, case)._replace(context=partial(environment, **{variable: "1"}))
+
+
 def _tuned(case: Case) -> Entry:
     """Autotuned afresh, with a cache that lasts as long as the entry."""
     folder = tempfile.TemporaryDirectory(prefix="te_attn-")
@@ -95,6 +99,8 @@ OURS: dict[str, Callable[[Case], Entry]] = {
     "tuned": _tuned,
     "flash": partial(ours, "flash"),
     "flash-sm80": _flash_sm80,
+    "precise": partial(_with_switch, "TE_ATTN_PRECISE"),
+    "batch-invariant": partial(_with_switch, "TE_ATTN_BATCH_INVARIANT"),
     "fused": partial(ours, "fused"),
     "unfused": partial(ours, "unfused"),
 }
