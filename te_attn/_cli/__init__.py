@@ -14,6 +14,7 @@ _COMMANDS = {
     "explain": "Say which backend a call would get, why, and what would unlock the others.",
     "bench": "Check and time the backends against other attention implementations.",
     "tune": "Time the backends on this machine, and keep the results for the selector.",
+    "precision": "Compare the errors of the backends and their peers on a pretrained model.",
 }
 
 
