@@ -1,6 +1,8 @@
 """Recovers the dropout pattern that a seeded call uses, by making its output show the weights."""
 
+import os
 from dataclasses import replace
+from unittest import mock
 
 import torch
 
@@ -31,7 +33,7 @@ def shared_pattern(case, device, backend="unfused"):
     k = q.new_zeros(case.batch, case.seq_kv, 1, 8)
     v = torch.eye(case.seq_kv, device=device, dtype=dtype).repeat(case.batch, 1, 1)[:, :, None]
     torch.manual_seed(case.seed)
-    with te_attn.use_backend(backend):
+    with te_attn.use_backend(backend), mock.patch.dict(os.environ, TE_ATTN_BATCH_INVARIANT="0"):
         out = te_attn.attention(
             q, k, v, qkv_format="bshd", attn_mask_type="no_mask", attention_dropout=case.dropout
         )

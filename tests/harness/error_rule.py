@@ -25,10 +25,10 @@ def violations(case, data, results, keep=None):
 class Rule:
     """The expected results of a case, and their bounds. `keep` is the dropout pattern."""
 
-    def __init__(self, case, data, keep=None):
+    def __init__(self, case, data, keep=None, centres_keys=False):
         solution = solve(case, data, keep)
         self.data, self.expected = data, solution.results
-        self.spreads = spreads(case, data, solution)
+        self.spreads = spreads(case, data, solution, centres_keys)
 
     def violations(self, results):
         """One line about every result if any breaks the rule, else an empty string."""

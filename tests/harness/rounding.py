@@ -29,12 +29,15 @@ MOST_PARTS = 16  # of a result, each of which may underflow
 SOFTMAX_STEPS = 4  # scaling, shifting, the exponential and the division
 
 
-def spreads(case, data, solution):
-    """By the results' names, and in their shapes."""
+def spreads(case, data, solution, centres_keys=False):
+    """By the results' names, and in their shapes.
+
+    A kernel that centres keys subtracts from dq the error of a row's sum of dS, times some key.
+    """
     model = _Model(case, solution)
     squares = model.forward_squares()
     if case.train:
-        squares |= model.backward_squares(data)
+        squares |= model.backward_squares(data, centres_keys)
     return {name: squares[name].sqrt() + FLUSHED for name in solution.results}
 
 
@@ -72,7 +75,7 @@ class _Model:
             squares["max_logit"] = error.square() + rounding.square()
         return squares
 
-    def backward_squares(self, data):
+    def backward_squares(self, data, centres_keys):
         case, exact, scale = self.case, self.exact, abs(self.case.softmax_scale)
         dout_square = exact.dout.square()
         delta = (exact.dout * self.out).sum(-1, keepdim=True)
@@ -116,6 +119,9 @@ class _Model:
             own_square += (dscores * slope).abs().clamp(max=underflow).square()
             dscores, probs = dscores * slope, probs * slope
         dq = own_square @ exact.k.square() + shared_square(dscores @ exact.k, probs @ exact.k)
+        if centres_keys:
+            own, *shared = (x.sum(-1, keepdim=True) for x in (own_square, dscores, exact.probs))
+            dq += (own + shared_square(*shared)) * largest(exact.k.square().mT, empty=0)[:, :, None]
         dk = (own_square + shared_square(dscores, probs)).mT @ exact.q.square()
         dv = (self.weight_square + (self.row_error * self.weights).square()).mT @ dout_square
         queries = case.seq_q * case.heads // case.kv_heads

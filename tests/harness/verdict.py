@@ -12,6 +12,7 @@ from harness.data import make_data
 from harness.dropout import recover_keep
 from harness.error_rule import Rule
 from harness.poison import poisoned_memory
+from harness.switches import centres_keys
 
 # Judging larger matrices takes over a GiB, which other processes on the GPU may need afterwards.
 MANY_ELEMENTS = 2**23
@@ -53,7 +54,7 @@ def failure(case, target, data=None, attention=te_attn.attention, warm=None):
                 results, again = run(case, target, data, attention), None
             with target.active(case.deterministic):
                 keep = recover_keep(case, data, target.backend, attention) if case.dropout else None
-            rule = Rule(case, data, keep)
+            rule = Rule(case, data, keep, centres_keys(target))
             complaint = rule.violations(results)
             if warm and not complaint:
                 complaint = _warm_violations(case, target, rule, results, again)
