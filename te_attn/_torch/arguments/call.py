@@ -110,8 +110,9 @@ def check_arguments(
         q_rows, kv_rows = rows.masked_rows(attention_mask, sizes, is_self, q.device)
 
     whole = (sizes.batch, sizes.heads, sizes.seq_q, sizes.seq_kv * shards)
-    scores.check_broadcasts("attention_mask", mask, whole)
-    scores.check_broadcasts("core_attention_bias", bias, whole)
+    if not cached_sequences:  # or else the cache checks them against its lengths
+        scores.check_broadcasts("attention_mask", mask, whole)
+        scores.check_broadcasts("core_attention_bias", bias, whole)
     operands = Operands(
         q=q,
         k=k,
@@ -129,8 +130,6 @@ def check_arguments(
 
 
 def _refuse_beside_a_cache(q_rows: Rows, kv_rows: Rows, sizes: Sizes, options: Options) -> None:
-    if options.mask_type == "arbitrary" or options.bias_type not in ("no_bias", "alibi"):
-        raise ValueError("inference_params is set; expected no bias tensor and no 'arbitrary' mask")
     if options.packing:
         raise ValueError("inference_params is set; expected None for qkv_layer and kv_layer")
     if q_rows.starts is not None or kv_rows.starts is not None:
