@@ -1,16 +1,19 @@
 """Compiled kernels on disk, each in a file named for everything that went into it.
 
 A file is the SHA-256 of the rest, the kernel's symbol, a newline and the cubin. It is written
-under another name and then renamed, so processes need no lock.
+under another name and then renamed, so no process sees half of one.
 """
 
 from __future__ import annotations
 
+import fcntl
 import hashlib
 import logging
 import os
 import stat
 import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from te_attn._core.cache_root import cache_root
@@ -19,6 +22,16 @@ from te_attn._core.nvrtc.compiler import Binary
 _FORMAT = 1
 _CHECKSUM_BYTES = 32
 _logger = logging.getLogger("DotProductAttention")
+
+
+@contextmanager
+def turn_to_compile(key: str) -> Iterator[None]:
+    """Lets one process compile while the others wait. Where locks fail, they all compile."""
+    with ExitStack() as held:
+        with suppress(OSError):
+            lock = held.enter_context((_private_folder() / f"{key}.lock").open("w"))
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
 
 
 def load(key: str) -> Binary | None:

@@ -33,14 +33,16 @@ def compile_kernels(name: str, sources: Sequence[tuple[str, str]]) -> list[tuple
 def _binary(arch: int, source: str, kernel: str) -> compiler.Binary:
     target = f"sm_{arch}" + "a" * (arch == 90)
     options = [f"-arch={target}", "-std=c++20", "-default-device", "-Xptxas=-v"]
+    options += ["--no-cache"] * (compiler.version() >= (12, 9))  # the driver's, beside ours
     key = _digest((source, kernel, options, _headers(), compiler.version()))
-    if binary := disk_cache.load(key):
+    with disk_cache.turn_to_compile(key):
+        if binary := disk_cache.load(key):
+            return binary
+        _logger.info("Compiling %s", kernel)
+        binary = compiler.compile_kernel(source, kernel, _headers(), options)
+        _logger.debug("%s", binary.log)
+        disk_cache.store(key, binary)
         return binary
-    _logger.info("Compiling %s", kernel)
-    binary = compiler.compile_kernel(source, kernel, _headers(), options)
-    _logger.debug("%s", binary.log)
-    disk_cache.store(key, binary)
-    return binary
 
 
 @cache
