@@ -28,6 +28,20 @@ struct Target {
   RunTimeKernels* run_time = nullptr;    // null if only built kernels may be used
 };
 
+// For the current device.
+inline void allow_shared_memory(const void* kernel, int bytes) {
+  check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes),
+             "give a flash kernel its shared memory");
+}
+
+// A call's kernels each need their own, and one launch clears them all.
+struct Counters {
+  static constexpr int kCount = 4;
+
+  int* values = nullptr;
+  int left = 0;
+};
+
 // Hands out scratch and launches kernels. A dry run does neither: it only counts the bytes.
 class Call {
  public:
@@ -36,6 +50,7 @@ class Call {
       : Call(target, reinterpret_cast<uintptr_t>(workspace), stream, false) {}
 
   const Target& target;
+  mutable Counters counters;
   std::vector<KernelInstance>* run_time_launches = nullptr;  // if set, a dry run lists them
 
   bool is_dry_run() const { return is_dry_run_; }
@@ -60,14 +75,23 @@ class Call {
   template <typename... Arguments>
   void launch(const void* kernel, int64_t blocks, int threads, int shared_bytes,
               const Arguments&... arguments) const {
+    launch_clusters(kernel, blocks, 1, threads, shared_bytes, arguments...);
+  }
+
+  // Only Hopper takes a `cluster_size` above 1.
+  template <typename... Arguments>
+  void launch_clusters(const void* kernel, int64_t blocks, unsigned cluster_size, int threads,
+                       int shared_bytes, const Arguments&... arguments) const {
     if (blocks > INT32_MAX) throw std::length_error("te_attn: the problem has too many tiles");
     if (is_dry_run_) return;
     // Every kernel begins with wait_for_previous_kernel(), so on Hopper it may be started early.
-    cudaLaunchAttribute early_start{};
-    early_start.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-    early_start.val.programmaticStreamSerializationAllowed = 1;
+    cudaLaunchAttribute attributes[] = {{cudaLaunchAttributeProgrammaticStreamSerialization},
+                                        {cudaLaunchAttributeClusterDimension}};
+    attributes[0].val.programmaticStreamSerializationAllowed = 1;
+    attributes[1].val.clusterDim = {cluster_size, 1, 1};
+    const unsigned used = target.is_hopper + (cluster_size > 1);
     const cudaLaunchConfig_t config{dim3(blocks), dim3(threads), static_cast<size_t>(shared_bytes),
-                                    stream_,      &early_start,  target.is_hopper ? 1u : 0u};
+                                    stream_,      attributes,    used};
     const void* pointers[] = {&arguments...};
     check_cuda(cudaLaunchKernelExC(&config, kernel, const_cast<void**>(pointers)),
                "launch a flash kernel");

@@ -26,11 +26,27 @@ constexpr DType kDType = std::is_same_v<Element, __half>          ? DType::kFloa
 template <typename Config, typename Storage>
 CatalogueEntry& add_to_catalogue(Family family, KernelTemplate source, Lengths lengths,
                                  float pace = 1) {
-  return catalogue().emplace_back(
-      Kernel{source, &typeid(Config), &typeid(Storage), family, Config::kPass, Config::kRequired,
-             Config::kServed, kDType<typename Config::Element>, Config::kHeadQk, Config::kHeadV,
-             Config::kRows, Config::kColumns, Config::kThreads, sizeof(Storage),
-             Config::kBiasStages, Config::kStoresByTma, Config::kFoldsStatistics, lengths, pace});
+  return catalogue().emplace_back(Kernel{source,
+                                         &typeid(Config),
+                                         &typeid(Storage),
+                                         family,
+                                         Config::kPass,
+                                         Config::kRequired,
+                                         Config::kServed,
+                                         kDType<typename Config::Element>,
+                                         Config::kHeadQk,
+                                         Config::kHeadV,
+                                         Config::kRows,
+                                         Config::kColumns,
+                                         Config::kThreads,
+                                         sizeof(Storage),
+                                         Config::kBiasStages,
+                                         Config::kStoresByTma,
+                                         Config::kFoldsStatistics,
+                                         Config::kJoinsParts,
+                                         Config::kMayBePrecise,
+                                         lengths,
+                                         pace});
 }
 
 #ifdef TE_ATTN_ELEMENT

@@ -96,12 +96,17 @@ int64_t row_tiles(const Target& target, const Params& params, const Kernel& kern
 }
 
 int key_splits(const Target& target, const Params& params, const Kernel& kernel) {
-  if (kernel.pass != Pass::kDecode) return 1;
+  if (kernel.pass != Pass::kDecode || params.problem.batch_invariant) return 1;
   const int64_t tiles = larger<int64_t>(row_tiles(target, params, kernel), 1);
   const int most = larger(keys_per_tile(params.problem, kernel) / kMinSplitKeys, 1);
   const auto filling = [&](int waves) {
     return clamped<int64_t>(waves * target.multiprocessors / tiles, 1, most);
   };
+  if (kernel.joins_parts) {
+    // Clusters spread best over the multiprocessors if their size is a power of two.
+    const int splits = filling(1);
+    return splits < 12 ? 1 << std::ilogb(splits) : splits;
+  }
   if (kernel.family == Family::kSm80) {
     const int tile_bytes = 2 * kernel.columns * kernel.head_qk;
     return filling(

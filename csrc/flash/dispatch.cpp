@@ -15,7 +15,6 @@ namespace {
 
 constexpr int kMaxDecodeQueries = 16, kMaxDecodeRows = 64;  // in the sm80 family
 constexpr int kFewestHopperKeys = 256;                      // for which a large block's start pays
-constexpr int kLongStreamKeys = 2048;                       // for each multiprocessor
 constexpr int kSmallestPageBox = 8;                         // the period of the swizzle
 
 Family family_for(const Call& call, const Params& params, Pass pass) {
@@ -63,14 +62,36 @@ bool have_same_heads(const Kernel& one, const Kernel& other) {
   return one.head_qk == other.head_qk && one.head_v == other.head_v;
 }
 
-bool suits_lengths(const Kernel& kernel, const Target& target, const Problem& problem) {
-  if (kernel.lengths != Lengths::kShort) return kernel.lengths == Lengths::kAny || target.long_rows;
+bool suits_lengths(const Kernel& kernel, const Target& target, const Params& params) {
+  const Problem& problem = params.problem;
+  if (kernel.lengths == Lengths::kAny) return true;
+  if (kernel.lengths == Lengths::kLong) {
+    // One large block starts sooner, but several small ones read long streams faster.
+    return target.long_rows && row_tiles(target, params, kernel) > target.multiprocessors;
+  }
   if (kernel.pass != Pass::kWholeBackward) {
     return problem.q.max_length <= kernel.rows && problem.kv.max_length <= kernel.columns;
   }
   // This pass is wrong for longer keys, so it cannot go by what the caller promises of a buffer.
   return !problem.q.packed && !problem.kv.packed && problem.kv.rows <= kernel.rows &&
          problem.q.rows <= 2 * kernel.rows;
+}
+
+// A row's bits depend on where its keys are cut into tiles, and on nothing else about a kernel.
+bool keeps_rows_invariant(const Kernel& kernel, const Problem& problem) {
+  const int head = larger(problem.head_qk, problem.head_v);
+  return !kernel.joins_parts && kernel.columns == (head <= 128 ? 128 : head <= 256 ? 64 : 32);
+}
+
+bool keeps_promises(const Kernel& kernel, const Params& params) {
+  const Problem& problem = params.problem;
+  if (is_forward(kernel.pass)) {
+    return !problem.batch_invariant || problem.dtype == DType::kFloat32 ||
+           keeps_rows_invariant(kernel, problem);
+  }
+  // dq is corrected after a single pass, when only a range can tell which keys a query saw.
+  const bool hides_keys = params.features & ~(kAlibi | kDropout);
+  return !is_precise(problem) || (kernel.may_be_precise && !(sums_dq(kernel.pass) && hides_keys));
 }
 
 // Among the kernels with the smallest heads that can run the problem.
@@ -81,7 +102,8 @@ CatalogueEntry* best_that_fits(const Call& call, const Params& params, Pass pass
   double least = 0;
   for (CatalogueEntry* kernel : candidates(pass, family, problem.dtype)) {
     if (kernel->head_qk < problem.head_qk || kernel->head_v < problem.head_v ||
-        !kernel->serves(features) || !suits_lengths(*kernel, call.target, problem) ||
+        !kernel->serves(features) || !keeps_promises(*kernel, params) ||
+        !suits_lengths(*kernel, call.target, params) ||
         kernel->shared_bytes > call.target.shared_limit ||
         !(kernel->function || call.target.run_time)) {
       continue;
@@ -101,11 +123,10 @@ CatalogueEntry* hopper_decoding_kernel(const Call& call, const Params& params) {
   if (!kernel || keys_per_tile(params.problem, *kernel) < kFewestHopperKeys) return nullptr;
   const Target& target = call.target;
   if (int64_t{params.problem.q.max_length} * params.group <= kMaxDecodeQueries) {
-    // One large block starts sooner, but several small ones read a long stream faster.
-    const int64_t keys = row_tiles(target, params, *kernel) *
-                         (keys_per_tile(params.problem, *kernel) + kFewestHopperKeys);
-    const bool is_long = keys > int64_t{kLongStreamKeys} * target.multiprocessors;
-    return is_long && packed_heads(params, *kernel) == params.group ? nullptr : kernel;
+    // So few rows leave wgmma nothing to do.
+    const Kernel* small = best_that_fits(call, params, Pass::kDecode, Family::kSm80);
+    const bool streams = small && (small->joins_parts || small->lengths == Lengths::kLong);
+    return streams && packed_heads(params, *small) == params.group ? nullptr : kernel;
   }
   if (params.inputs.page_table) return kernel;
   const Kernel* ordinary = best_that_fits(call, params, Pass::kForward, Family::kSm90);
@@ -115,25 +136,23 @@ CatalogueEntry* hopper_decoding_kernel(const Call& call, const Params& params) {
   return pays ? kernel : nullptr;
 }
 
-void allow_shared_memory(CatalogueEntry& kernel, int device) {
-  const uint64_t bit = device < 64 ? uint64_t{1} << device : 0;
-  if (kernel.configured_devices & bit) return;
-  check_cuda(cudaFuncSetAttribute(kernel.function, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                  kernel.shared_bytes),
-             "give a flash kernel its shared memory");
-  kernel.configured_devices |= bit;
-}
-
 // Null in a dry run.
-const void* function_of(const Call& call, CatalogueEntry& kernel, bool precise) {
+const void* function_of(const Call& call, const Problem& problem, CatalogueEntry& kernel) {
   const Target& target = call.target;
-  if (kernel.function && !precise) {
-    if (!call.is_dry_run()) allow_shared_memory(kernel, target.device);
+  const bool has_corrections =
+      is_forward(kernel.pass) || kernel.pass == Pass::kDq || sums_dq(kernel.pass);
+  const KernelInstance instance{&kernel, is_precise(problem) && has_corrections};
+  if (kernel.function && !instance.precise) {
+    const uint64_t bit = target.device < 64 ? uint64_t{1} << target.device : 0;
+    if (!call.is_dry_run() && !(kernel.configured_devices & bit)) {
+      allow_shared_memory(kernel.function, kernel.shared_bytes);
+      kernel.configured_devices |= bit;
+    }
     return kernel.function;
   }
   if (!target.run_time) throw std::runtime_error("te_attn needs NVRTC for this problem");
-  if (call.run_time_launches) call.run_time_launches->push_back({&kernel, precise});
-  return call.is_dry_run() ? nullptr : target.run_time->load({&kernel, precise}, target.device);
+  if (call.run_time_launches) call.run_time_launches->push_back(instance);
+  return call.is_dry_run() ? nullptr : target.run_time->load(instance, target.device);
 }
 
 }  // namespace
@@ -162,10 +181,11 @@ CatalogueEntry& require_kernel(const Call& call, const Params& params, Pass pass
 
 void launch_kernel(const Call& call, Params& params, CatalogueEntry& kernel, int64_t works) {
   if (works > INT32_MAX) throw std::length_error("te_attn: the problem has too many tiles");
-  const void* function = function_of(call, kernel, params.problem.precise);
+  const void* function = function_of(call, params.problem, kernel);
   if (call.is_dry_run()) return;
   if (kernel.family == Family::kSm80) {
-    call.launch(function, works, kernel.threads, kernel.shared_bytes, params);
+    call.launch_clusters(function, works, params.schedule.cluster_size, kernel.threads,
+                         kernel.shared_bytes, params);
     return;
   }
   params.stages_bias = kernel.bias_stages >= params.bias_words() && sm90::can_map_bias(params);

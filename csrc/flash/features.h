@@ -12,7 +12,8 @@ enum Feature : unsigned {
   kDropout = 8,
   kMasks = 16,  // an arbitrary mask, or padding given as a mask
   // Whatever is too rare for kernels of its own: pages on mma.sync, a scale that cannot be folded
-  // into the exponential, a bias that is float32 or that TMA cannot read, dropout in a shard.
+  // into the exponential, a bias that is float32 or that TMA cannot read, dropout in a shard,
+  // the maximum logit with batch invariance.
   kRare = 32,
 };
 

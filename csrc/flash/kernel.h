@@ -26,7 +26,7 @@ struct Kernel {
   int rows, columns;
   int threads, shared_bytes;
   int bias_stages;
-  bool stores_by_tma, folds_statistics;
+  bool stores_by_tma, folds_statistics, joins_parts, may_be_precise;
   Lengths lengths;
   float pace;  // its speed on whole tiles, as a fraction of the best kernel's for its pass
 

@@ -9,15 +9,16 @@
 namespace te_attn::flash {
 namespace {
 
-// In powers of two. A probability then stays under 256, well within float16.
-constexpr float kMaxSlack = 8;
+// In powers of two. With less slack, more rows' largest probability is exactly 1. But Hopper's
+// kernels skip the maxima only as long as none would move.
+constexpr float kUsualSlack = 8;
 // Under this, scale / softcap nears the subnormals, and the tanh would change no product below
 // 1e27.
 constexpr double kSmallestCapInput = 1e-31;
 // In a smaller unit than this, ALiBi's penalties could overflow.
 constexpr double kSmallestUnit = 1e-20;
 
-ScoreConstants constants_for(const Problem& problem, const Tensors& tensors) {
+ScoreConstants constants_for(const Target& target, const Problem& problem, const Tensors& tensors) {
   ScoreConstants constants;
   const double cap_input = problem.softcap != 0 ? problem.scale / problem.softcap : 0;
   const bool caps = std::abs(cap_input) >= kSmallestCapInput;
@@ -37,7 +38,10 @@ ScoreConstants constants_for(const Problem& problem, const Tensors& tensors) {
   constants.log2_unit = constants.unit * kLog2E;
   constants.inverse_unit = 1 / constants.unit;
   constants.bias_scale = problem.bias_scale;
-  constants.max_slack = tensors.outputs.row_max ? 0 : kMaxSlack / constants.log2_unit;
+  const bool may_skip = target.is_hopper && problem.dtype != DType::kFloat32;
+  const float slack = may_skip ? ScoreConstants::kMostSlack : kUsualSlack;
+  const bool follows_max = tensors.outputs.row_max && !problem.batch_invariant;
+  constants.max_slack = follows_max ? 0 : slack / constants.log2_unit;
   constants.keep_threshold = keep_threshold(problem.dropout);
   constants.keep_rate = 1 - problem.dropout;
   constants.keep_scale = 1 / constants.keep_rate;
@@ -52,7 +56,8 @@ unsigned features_of(const Params& params) {
   return bit(kSoftcap, params.constants.cap_input != 0) | bit(kBias, bool{inputs.bias}) |
          bit(kAlibi, bool{inputs.slopes}) | bit(kDropout, bool{inputs.seed}) |
          bit(kMasks, inputs.mask || inputs.q_rows.padding || inputs.kv_rows.padding) |
-         bit(kRare, params.constants.factor != 1 || (inputs.seed && is_shard));
+         bit(kRare, params.constants.factor != 1 || (inputs.seed && is_shard) ||
+                        (params.outputs.row_max && params.problem.batch_invariant));
 }
 
 PackedMask packed_mask_for(const Call& call, const Inputs& inputs) {
@@ -72,7 +77,7 @@ Params make_params(const Call& call, const Problem& problem, const Tensors& tens
   params.problem.head_v = inputs.v.size[3];
   if (problem.dropout == 0) params.inputs.seed = {};
   params.group = problem.heads / problem.kv_heads;
-  params.constants = constants_for(problem, tensors);
+  params.constants = constants_for(call.target, problem, tensors);
   params.features = features_of(params);
   map_padding(call, params);
   if (inputs.mask) params.mask = packed_mask_for(call, inputs);

@@ -11,6 +11,8 @@ namespace te_attn::flash {
 // Scores stay in the unit of the raw product for as long as they can, so that scaling costs
 // nothing.
 struct ScoreConstants {
+  static constexpr int kMostSlack = 15;  // in powers of two, so that a probability fits float16
+
   float cap_input;       // scale / softcap, or 0 with no softcap
   float product_weight;  // of the capped product, against a bias
   float factor;          // what the sum of the two must be multiplied by at once; nearly always 1
@@ -127,6 +129,7 @@ struct Schedule {
   int heads_per_work = 1;  // query heads that a key tile visits in turn
   Divisor packed_heads;    // query heads that share one row tile
   Divisor splits;          // works that share one row tile's columns
+  int cluster_size = 1;    // those works, if they join their own parts
   int max_works = 0;
 
   // Heads run in sections whose columns fit the L2 cache; inside one, long tiles come first.
@@ -167,6 +170,7 @@ struct Params {
   PackedMask mask;
   QueryScratch queries;
   GradientSums dq_sums, dk_sums, dv_sums;
+  float* dq_remainders = nullptr;  // of a precise backward in one pass, with the rows of dq_sums
   SplitScratch parts;
   Schedule schedule;
 
@@ -175,6 +179,11 @@ struct Params {
   // The 16-bit words in an element of the bias. A tile of it fills as many buffers.
   TE_HOST_DEVICE int bias_words() const { return problem.bias_dtype == DType::kFloat32 ? 2 : 1; }
 };
+
+// float32 needs no corrections.
+inline bool is_precise(const Problem& problem) {
+  return problem.precise && problem.dtype != DType::kFloat32;
+}
 
 constexpr int kRepeatedBiasRows = 8;  // the period of the swizzle
 

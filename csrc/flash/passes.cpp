@@ -72,7 +72,7 @@ void allocate_key_sums(const Call& call, Params& params, int parts) {
 void run_kernel(const Call& call, Params& params, CatalogueEntry& kernel,
                 const Leftovers& leftovers) {
   params.schedule = schedule_for(call, params, kernel);
-  if (kernel.pass == Pass::kDecode && params.schedule.splits > 1) {
+  if (kernel.pass == Pass::kDecode && params.schedule.splits > params.schedule.cluster_size) {
     params.parts = allocate_splits(call, params.problem, params.schedule.splits);
   }
   prepare_schedule(call, params, leftovers);
@@ -108,6 +108,8 @@ void run_matrix_passes(const Call& call, Params& params) {
   params.queries = allocate_statistics(call, problem, kernel);
   if (sums_dq(kernel.pass)) {
     params.dq_sums = allocate_sums(call, problem, problem.q, params.gradients.dq, 1);
+    if (is_precise(problem))
+      params.dq_remainders = call.allocate<float>(params.dq_sums.rows.count * problem.heads);
     if (key_parts > 1) allocate_key_sums(call, params, 1);
     params.schedule = schedule_queries(call, params);
     prepare_schedule(call, params, {{params.gradients.dq}});

@@ -71,9 +71,7 @@ const void* RunTimeKernels::load(KernelInstance instance, int device) {
 
   const RelaxedCapture relaxed;
   if (!image.function) image.function = load_cubin(image.cubin, image.symbol);
-  check_cuda(cudaFuncSetAttribute(image.function, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                  instance.kernel->shared_bytes),
-             "give a flash kernel its shared memory");
+  allow_shared_memory(image.function, instance.kernel->shared_bytes);
   devices.push_back(device);
   return image.function;
 }

@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "flash/kernel.h"
+#include "flash/call.h"
 
 namespace te_attn::flash {
 

@@ -8,6 +8,7 @@ namespace {
 
 // Data that every multiprocessor reads is kept in both halves of the L2 cache.
 constexpr int kCacheBytes = 16 << 20;
+constexpr int kLargestCluster = 8;   // larger ones leave multiprocessors unused
 constexpr int kMinSectionWaves = 2;  // or a section's long tiles would leave the device idle
 
 bool is_ragged(const Rows& rows) { return rows.cu_seqlens || rows.padding; }
@@ -38,6 +39,9 @@ void assign_heads(const Call& call, const Params& params, const Kernel& kernel,
     schedule.packed_heads = packed_heads(params, kernel);
     schedule.splits = key_splits(call.target, params, kernel);
     schedule.heads = problem.heads / schedule.packed_heads * schedule.splits;
+    if (kernel.joins_parts && call.target.is_hopper && schedule.splits <= kLargestCluster) {
+      schedule.sharing_heads = schedule.cluster_size = schedule.splits;
+    }
   } else if (schedule.transposed) {
     schedule.heads = problem.kv_heads * call.target.key_parts;
     schedule.heads_per_work = ceil_div<int>(params.group, call.target.key_parts);
@@ -57,11 +61,14 @@ void set_sections(const Problem& problem, int heads, Schedule& schedule) {
 }
 
 // Even equal works are handed out by a counter, since another stream's kernel may hold some
-// multiprocessors. But clearing it takes a launch, which the briefest kernels do not earn back.
+// multiprocessors. But clearing it takes a launch, which brief kernels do not earn back as long as
+// a fixed stride balances them.
 bool needs_counter(const Target& target, const Params& params, const Kernel& kernel,
                    const Schedule& schedule, bool uneven) {
   if (kernel.family != Family::kSm90 || schedule.max_works <= target.multiprocessors) return false;
-  const double brief_microseconds = uneven ? 15 : 40;
+  const bool is_one_run = schedule.section_works >= schedule.max_works &&
+                          !is_ragged(params.inputs.kv_rows) && !params.mask;
+  const double brief_microseconds = !uneven || is_one_run ? 70 : 15;
   return schedule.list || estimated_time(target, params, kernel) > brief_microseconds;
 }
 
@@ -84,7 +91,8 @@ void order_works(const Call& call, const Params& params, const Kernel& kernel, S
 
   // A bias is the largest thing read, so the batch entries that share one run side by side.
   const Tensor& bias = params.inputs.bias;
-  if (bias && bias.stride[0] == 0 && bias.stride[1] != 0 && bias.stride[2] != 0 && !schedule.list) {
+  const bool is_shared = bias && bias.stride[0] == 0 && bias.stride[1] != 0 && bias.stride[2] != 0;
+  if (is_shared && !schedule.list && schedule.cluster_size == 1) {
     schedule.batch_fastest = true;
     schedule.sharing_heads = problem.batch;
     schedule.cached_columns /= problem.batch;
@@ -97,7 +105,7 @@ void order_works(const Call& call, const Params& params, const Kernel& kernel, S
         schedule);
   }
   if (needs_counter(call.target, params, kernel, schedule, uneven)) {
-    schedule.next_work = schedule.list ? schedule.listed + 1 : call.allocate<int>(1);
+    schedule.next_work = schedule.list ? schedule.listed + 1 : take_counter(call);
   }
 }
 

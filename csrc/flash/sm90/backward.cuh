@@ -21,7 +21,7 @@ class BackwardConsumer : public Consumer<Config> {
   using Base::params_, Base::shared_, Base::tile_, Base::warp_;
   using Element = typename Config::Element;
   using Shared = Storage<Config>;
-  using Dq = Fragment<Shared::kDqColumns>;
+  using Dq = Fragment<Config::kPrecise ? kSlabColumns + 8 : Shared::kDqColumns>;
   static constexpr int kColumns = Config::kColumns;
   static constexpr bool kTransposed = Config::kTransposed;
   // With no registers for both products at once, the probabilities are rounded before the second.
@@ -57,6 +57,10 @@ class BackwardConsumer : public Consumer<Config> {
         }
       }
       if constexpr (Config::kSumsDq) finish_last_dq();
+      if constexpr (Config::kPrecise && !kTransposed) {
+        row_statistics_.remainders.template correct<Config>(params_, work, row_in_tile(),
+                                                            first_gradient_);
+      }
       store_results(work, item);
     });
   }
@@ -170,7 +174,7 @@ class BackwardConsumer : public Consumer<Config> {
     if (!Config::kStreamsPairs) shared_.second_ring.wait(tile_);
   }
 
-  TE_DEVICE decltype(auto) statistics_of(int stage) const {
+  TE_DEVICE decltype(auto) statistics_of(int stage) {
     if constexpr (!kTransposed) {
       return (row_statistics_);
     } else if constexpr (kColumns <= 64 && !Config::may_have(kSoftcap) &&
@@ -187,9 +191,13 @@ class BackwardConsumer : public Consumer<Config> {
     begin_product();
     TE_UNROLL
     for (int keys = 0; keys < Config::kGroups; ++keys) {
-      add_transpose_times<Element>(
-          dq, shared_.grads[(tile_ - 1) % 2][keys].slab(Shared::dq_query_slab(group())),
-          shared_.held_first[held_stage_][keys].slab(Shared::dq_head_slab(group())), keys > 0);
+      const auto& grads = shared_.grads[(tile_ - 1) % 2][keys].slab(Shared::dq_query_slab(group()));
+      const auto& held = shared_.held_first[held_stage_][keys].slab(Shared::dq_head_slab(group()));
+      if constexpr (Config::kPrecise) {
+        add_transpose_times<Element>(dq, grads, held, shared_.remainders[0].ones, keys > 0);
+      } else {
+        add_transpose_times<Element>(dq, grads, held, keys > 0);
+      }
     }
     end_product();
   }
@@ -205,6 +213,11 @@ class BackwardConsumer : public Consumer<Config> {
     for (int i = 0; i < Shared::kDqColumns / 8; ++i) {
       const float* value = dq.value + 4 * i;
       shared_.dq[warp_][i][lane_index()] = {value[0], value[1], value[2], value[3]};
+    }
+    if constexpr (Config::kPrecise) {
+      const int half = threadIdx.x % 2;
+      shared_.remainders[0].of_group[group()][Base::strip_in_group() + lane_row() + 8 * half] =
+          half ? dq.at(1, kSlabColumns) : dq.at(0, kSlabColumns);
     }
     fence_async_proxy();
     ring.publish(tile_ - 1);

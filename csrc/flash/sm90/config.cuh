@@ -37,6 +37,11 @@ struct Config : TileConfig<HeadSizes, Features, kPass, kGroupRows * kGroupCount,
   // The tensor cores can subtract a query's statistics only if nothing must come before that.
   static constexpr bool kFoldsStatistics =
       rows_are_keys(kPass) && !(Features::kServed & ~kMasks) && Buffers::kMayFold;
+  // To sum dq precisely takes a little more shared memory, which a second held buffer would leave
+  // no room for.
+  static constexpr bool kMayBePrecise =
+      !sums_dq(kPass) ||
+      ((Buffers::kHeldStages == 1 || HeadSizes::kHeadQk < 64) && !Features::may_have(kBias));
   // A pass that makes dv has done with both streamed tiles at the same moment.
   static constexpr bool kStreamsPairs = makes_dv(kPass);
   static_assert(!kStreamsPairs || Buffers::kFirstStages == Buffers::kSecondStages);

@@ -42,6 +42,7 @@ bool add_all() {
     add_each<2, 128, Stages<2, 3, 3, 3>, Only<kBias, kDropout>, With<kBias>, With<kBias, kDropout>,
              General>(0.8);
     add_each<2, 80, Stages<3, 4, 4>, Plain>(0.7);
+    add_each<1, 128, Stages<3, 4, 4>, Plain>(0.6);
     add_decoding<2, 128, Stages<2, 4, 4>, Plain>(0.75);
     add_decoding<1, 128, Stages<2, 6, 6>, Plain, General>(0.55);
   } else if constexpr (kHeadQk <= 96) {
@@ -51,6 +52,7 @@ bool add_all() {
     add_each<2, 128, Stages<3, 2, 2>, Plain, Only<kAlibi>, Only<kDropout>>();
     add_each<2, 128, Stages<3, 2, 2>, Masked, With<kSoftcap>, With<kAlibi>, With<kDropout>>();
     add_each<2, 128, Stages<1, 2, 2, 2>, With<kBias>, General>();
+    add_each<1, 128, Stages<2, 3, 3>, Plain>(0.73);
     add_decoding<2, 128, Stages<2, 2, 2>, Plain>(0.92);
     add_decoding<1, 128, Stages<2, 3, 3>, Plain, General>(0.65);
   } else if constexpr (kHeadV == 128) {

@@ -134,6 +134,14 @@ class Producer {
     if (row < work.rows.real.end) {
       prefetch_to_l2(work.rows.statistic_of(params_.outputs.lse, row, work.head));
     }
+    if (const Tensor& residual = params_.outputs.out_residual; Config::kPrecise && residual) {
+      const int end = smaller(work.row + Config::kRows, work.rows.real.end);
+      for (int row = work.row + lane_index(); row < end; row += 32) {
+        const auto* values = work.rows.row_of<uint16_t>(residual, row, work.head);
+        for (int column = 0; column < params_.problem.head_v; column += kSlabColumns)
+          prefetch_to_l2(values + column);
+      }
+    }
     if (!elect_one_lane()) return;
     TE_NO_UNROLL
     for (int group = 0; group < Config::kGroups; ++group) {
@@ -295,6 +303,14 @@ class Producer {
           if (warp * kStripRows >= rows) break;
           start_adding_to_global(strips + warp * kStripRows * sums.width,
                                  shared_.dq[group * kGroupWarps + warp], bytes);
+        }
+        if constexpr (Config::kPrecise) {
+          if (column == 0 && rows > 0) {
+            start_adding_to_global(
+                dq_remainder_of(params_, queries, tile.work.batch, tile.head, row),
+                shared_.remainders[0].of_group[group],
+                smaller(round_up(rows, kStripRows), kGroupRows) * sizeof(float));
+          }
         }
         await_departures();
       }

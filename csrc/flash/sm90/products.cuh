@@ -10,8 +10,9 @@ namespace te_attn::flash::sm90 {
 template <typename Tile>
 class Descriptor {
  public:
-  TE_DEVICE explicit Descriptor(const Tile& tile)
-      : low_(warp_uniform(tile.address() >> 4 | Tile::kSlabBytes >> 4 << 16)) {}
+  TE_DEVICE explicit Descriptor(const Tile& tile) : Descriptor(tile, Tile::kSlabBytes) {}
+  TE_DEVICE Descriptor(const Tile& tile, uint32_t to_next_slab)
+      : low_(warp_uniform(tile.address() >> 4 | to_next_slab >> 4 << 16)) {}
 
   // For rows and columns that are multiples of 16.
   TE_DEVICE uint64_t at(int row, int column) const {
@@ -101,6 +102,21 @@ TE_DEVICE void add_transpose_times(Fragment<kWidth>& sums, const Slab& left, con
   TE_UNROLL
   for (int summed = 0; summed < Slab::kRows; summed += 16) {
     wgmma<Element, true>(sums.value, left_at.at(summed, 0), right_at.at(summed, 0),
+                         adds || summed > 0);
+  }
+}
+
+// The same, with 8 more columns that each get the sums of `left`'s columns. For wgmma, `ones` is
+// the next slab of every 16 rows of `right`, and so must lie after it.
+template <typename Element, typename Slab>
+TE_DEVICE void add_transpose_times(Fragment<kSlabColumns + 8>& sums, const Slab& left,
+                                   const Slab& right, const SharedTile<16, kSlabColumns>& ones,
+                                   bool adds) {
+  const Descriptor<Slab> left_at(left), right_at(right, ones.address() - right.address());
+  TE_UNROLL
+  for (int summed = 0; summed < Slab::kRows; summed += 16) {
+    const uint32_t nearer = summed * kSlabRowBytes >> 4 << 16;
+    wgmma<Element, true>(sums.value, left_at.at(summed, 0), right_at.at(summed, 0) - nearer,
                          adds || summed > 0);
   }
 }

@@ -13,8 +13,8 @@ namespace te_attn::flash::sm90 {
   ", %16, %17, %18, %19, %20, %21, %22, %23"
 #define TE_NAMES_32 TE_NAMES_24 \
   ", %24, %25, %26, %27, %28, %29, %30, %31"
-#define TE_NAMES_40 TE_NAMES_32 \
-  ", %32, %33, %34, %35, %36, %37, %38, %39"
+#define TE_NAMES_36 TE_NAMES_32 ", %32, %33, %34, %35"
+#define TE_NAMES_40 TE_NAMES_36 ", %36, %37, %38, %39"
 #define TE_NAMES_48 TE_NAMES_40 \
   ", %40, %41, %42, %43, %44, %45, %46, %47"
 #define TE_NAMES_56 TE_NAMES_48 \
@@ -35,6 +35,7 @@ namespace te_attn::flash::sm90 {
 #define TE_SUMS_16(i) TE_SUMS_8(i), TE_SUMS_8(i + 8)
 #define TE_SUMS_24(i) TE_SUMS_16(i), TE_SUMS_8(i + 16)
 #define TE_SUMS_32(i) TE_SUMS_16(i), TE_SUMS_16(i + 16)
+#define TE_SUMS_36(i) TE_SUMS_32(i), TE_SUMS_4(i + 32)
 #define TE_SUMS_40(i) TE_SUMS_32(i), TE_SUMS_8(i + 32)
 #define TE_SUMS_48(i) TE_SUMS_32(i), TE_SUMS_16(i + 32)
 #define TE_SUMS_56(i) TE_SUMS_32(i), TE_SUMS_24(i + 32)
@@ -78,6 +79,7 @@ TE_DEFINE_WGMMA(16, 8, 9, 10, 11, 12, 13)
 TE_DEFINE_WGMMA(32, 16, 17, 18, 19, 20, 21)
 TE_DEFINE_WGMMA(48, 24, 25, 26, 27, 28, 29)
 TE_DEFINE_WGMMA(64, 32, 33, 34, 35, 36, 37)
+TE_DEFINE_WGMMA(72, 36, 37, 38, 39, 40, 41)
 TE_DEFINE_WGMMA(80, 40, 41, 42, 43, 44, 45)
 TE_DEFINE_WGMMA(96, 48, 49, 50, 51, 52, 53)
 TE_DEFINE_WGMMA(128, 64, 65, 66, 67, 68, 69)

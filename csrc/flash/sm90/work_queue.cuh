@@ -48,7 +48,8 @@ class WorkQueue {
     int* counter = params.schedule.next_work;
     for (uint32_t item = 0, ends = 0;; ++item) {
       ring_.acquire(item);
-      uint32_t index = blockIdx.x + item * gridDim.x;
+      // Long works come first, so every other round of a fixed stride goes backwards.
+      uint32_t index = item * gridDim.x + (item % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
       if (counter && lane_index() == 0) index = atomicAdd(counter, 1);
       Work& work = works_[ring_.stage_of(item)];
       describe(params, index, work);

@@ -17,18 +17,19 @@ TE_DEVICE void clear(const GradientSums& sums, int heads) {
   }
 }
 
-template <typename Element>
+template <typename Element, bool kPrecise = false>
 __global__ void __launch_bounds__(kThreads)
-    prepare_one_pass_kernel(const __grid_constant__ Params params) {
+    prepare_one_pass_kernel(const __grid_constant__ Params params, int* counters) {
   wait_for_previous_kernel();
+  if (blockIdx.x == 0 && threadIdx.x < Counters::kCount) counters[threadIdx.x] = 0;
   clear(params.dq_sums, params.problem.heads);
   clear(params.dk_sums, params.problem.kv_heads);
   clear(params.dv_sums, params.problem.kv_heads);
   const Place place = place_of(params, blockIdx.x);
   if (place.batch < 0) return;
   const int row = place.tile * kPreparedQueries + threadIdx.x / 32 * kStripRows + lane_row();
-  RowStatistics{}.compute<Element, 128>(params, queries_of(params, place.batch), place.batch,
-                                        place.head, row);
+  RowStatistics{}.compute<Element, 128, kPrecise>(params, queries_of(params, place.batch),
+                                                  place.batch, place.head, row);
 }
 
 // The sequence whose scratch holds a row.
@@ -62,6 +63,20 @@ TE_DEVICE Fragment<kColumns> add_parts(const GradientSums& sums, int head, int64
   return total;
 }
 
+template <typename Element, int kColumns>
+TE_DEVICE void recentre(const Params& params, const Side& queries, int batch, int head, int row,
+                        int column, Fragment<kColumns>& dq) {
+  const Side keys = side_of(params, batch, true);
+  const Sequence sequence{queries, keys};
+  const Band band = sequence.keys_of_queries(params.problem);
+  const int diagonal = sequence.diagonal(params.problem);
+  const float* remainders = dq_remainder_of(params, queries, batch, head, row);
+  Centres<Element, kColumns> centres;
+  centres.load(params, keys, params.group.quotient(head),
+               {nearest_key(band, diagonal, row), nearest_key(band, diagonal, row + 8)}, column);
+  centres.subtract_from(dq, {remainders[0], remainders[8]});
+}
+
 // A warp rounds kColumns columns of one strip of one head.
 struct Rounding {
   static constexpr int kColumns = 64;
@@ -88,8 +103,12 @@ struct Rounding {
 
     const int row = first + lane_row();
     const auto scale_of = [&](int row) { return side.is_real<true>(row) ? scale : 0; };
-    const auto result = to_result<Element>(add_parts<kColumns>(sums, head, strip, column),
-                                           {scale_of(row), scale_of(row + 8)});
+    Fragment<kColumns> total = add_parts<kColumns>(sums, head, strip, column);
+    if constexpr (!kIsFloat32<Element>) {
+      if (params.dq_remainders && !keys)
+        recentre<Element>(params, side, batch, head, row, column, total);
+    }
+    const auto result = to_result<Element>(total, {scale_of(row), scale_of(row + 8)});
     TE_UNROLL
     for (int half = 0; half < 2; ++half) {
       store_row(result, half, side.row_of<Element>(gradient, row + 8 * half, head) + column,
@@ -118,9 +137,15 @@ __global__ void __launch_bounds__(kThreads)
 }  // namespace
 
 void prepare_one_pass(const Call& call, const Params& params) {
-  call.launch(for_dtype(params.problem.dtype, prepare_one_pass_kernel<__half>,
-                        prepare_one_pass_kernel<__nv_bfloat16>, prepare_one_pass_kernel<float>),
-              params.schedule.max_works, kThreads, 0, params);
+  call.counters = {call.allocate<int>(Counters::kCount), Counters::kCount};
+  const auto choose = [&](auto... kernels) {
+    return for_dtype(params.problem.dtype, kernels..., prepare_one_pass_kernel<float>);
+  };
+  call.launch(params.dq_remainders
+                  ? choose(prepare_one_pass_kernel<__half, true>,
+                           prepare_one_pass_kernel<__nv_bfloat16, true>)
+                  : choose(prepare_one_pass_kernel<__half>, prepare_one_pass_kernel<__nv_bfloat16>),
+              params.schedule.max_works, kThreads, 0, params, call.counters.values);
 }
 
 void finish_sums(const Call& call, const Params& params) {

@@ -1,7 +1,6 @@
 // Joins the parts of a forward whose keys were split among blocks.
 #include "flash/support/support.h"
-#include "flash/tile/finished_row.cuh"
-#include "flash/tile/fragment.cuh"
+#include "flash/tile/part.cuh"
 
 namespace te_attn::flash {
 namespace {
@@ -9,64 +8,15 @@ namespace {
 constexpr int kWarps = 8, kBlockColumns = 128;
 constexpr int kPartsPerWarp = 8;  // whose loads are in flight together
 
-// Four columns of an unnormalised output.
-struct Part {
-  float4 out;
-  float max, sum;
-
-  TE_DEVICE static Part empty() { return {{}, -kInfinity, 0}; }
-
-  TE_DEVICE void add(const Part& other, float log2_unit) {
-    if (other.sum == 0) return;  // it saw no key, and its output may hold anything
-    const float top = fmaxf(max, other.max);
-    const float mine = max == top ? 1 : fast_exp2((max - top) * log2_unit);
-    const float theirs = other.max == top ? 1 : fast_exp2((other.max - top) * log2_unit);
-    const auto mix = [&](float a, float b) { return fmaf(a, mine, b * theirs); };
-    *this = {{mix(out.x, other.out.x), mix(out.y, other.out.y), mix(out.z, other.out.z),
-              mix(out.w, other.out.w)},
-             top,
-             mix(sum, other.sum)};
-  }
-};
-
 // Adds up this warp's share of a row's splits.
 TE_DEVICE Part add_splits(const Params& params, int64_t origin, int column, int share, int shares) {
-  const int splits = params.schedule.splits, width = params.problem.head_v;
+  const int splits = params.schedule.splits;
   Part total = Part::empty();
   for (int first = share * kPartsPerWarp; first < splits; first += shares * kPartsPerWarp) {
-    Part parts[kPartsPerWarp];
-    TE_UNROLL
-    for (int i = 0; i < kPartsPerWarp; ++i) {
-      const int64_t at = origin + first + i;
-      parts[i] = first + i < splits
-                     ? Part{*reinterpret_cast<float4*>(params.parts.out + at * width + column),
-                            params.parts.max[at], params.parts.sum[at]}
-                     : Part::empty();
-    }
-    TE_UNROLL
-    for (const Part& part : parts) total.add(part, params.constants.log2_unit);
+    total.add<kPartsPerWarp>(splits - first, params.constants.log2_unit,
+                             [&](int i) { return Part::load(params, origin + first + i, column); });
   }
   return total;
-}
-
-template <typename Element>
-TE_DEVICE void finish(const Params& params, const Side& queries, int row, int head, int column,
-                      const Part& total) {
-  const bool real = queries.is_real<true>(row);
-  const float scale = finish_row(params, queries, row, head, total.max, total.sum,
-                                 sink_of(params, head), real && column == 0);
-  if (!real && column == 0) clear_statistics(params, queries, row, head);
-  const float4& sums = total.out;
-  const float4 out = real && scale != 0
-                         ? float4{sums.x * scale, sums.y * scale, sums.z * scale, sums.w * scale}
-                         : float4{};
-  Element* target = queries.row_of<Element>(params.outputs.out, row, head) + column;
-  if constexpr (kIsFloat32<Element>) {
-    *reinterpret_cast<float4*>(target) = out;
-  } else {
-    *reinterpret_cast<uint2*>(target) = {pack_pair<Element>(out.x, out.y),
-                                         pack_pair<Element>(out.z, out.w)};
-  }
 }
 
 // A block takes some of one query's heads, and `shares` warps divide the splits of kBlockColumns of
@@ -92,10 +42,11 @@ __global__ void __launch_bounds__(32 * kWarps)
     totals[warp][lane_index()] = total;
     __syncthreads();
     if (exists && share == 0) {
-      for (int other = 1; other < shares; ++other) {
-        total.add(totals[warp + other][lane_index()], params.constants.log2_unit);
+      if (shares > 1) {
+        total.add<kWarps - 1>(shares - 1, params.constants.log2_unit,
+                              [&](int i) { return totals[warp + 1 + i][lane_index()]; });
       }
-      finish<Element>(params, queries, row, head, column, total);
+      total.finish<Element>(params, queries, row, head, column);
     }
     __syncthreads();
   }

@@ -92,16 +92,31 @@ __global__ void __launch_bounds__(kThreads)
   wait_for_previous_kernel();
   if (blockIdx.x > 0) return clear_leftovers(params, leftovers, blockIdx.x - 1);
   if (threadIdx.x == 0 && params.schedule.next_work) *params.schedule.next_work = 0;
-  if (params.schedule.list) list_tiles(params);
+  list_tiles(params);
+}
+
+__global__ void clear_counters_kernel(int* counters) {
+  wait_for_previous_kernel();
+  counters[threadIdx.x] = 0;
 }
 
 }  // namespace
 
+int* take_counter(const Call& call) {
+  Counters& counters = call.counters;
+  if (counters.left == 0) {
+    counters = {call.allocate<int>(Counters::kCount), Counters::kCount};
+    call.launch(reinterpret_cast<const void*>(clear_counters_kernel), 1, Counters::kCount, 0,
+                counters.values);
+  }
+  return counters.values + --counters.left;
+}
+
 void prepare_schedule(const Call& call, const Params& params, const Leftovers& leftovers) {
   const Schedule& schedule = params.schedule;
-  if (!schedule.list && !schedule.next_work) return;
+  if (!schedule.list) return;
   int64_t blocks = 1;
-  if (schedule.list && leftovers.matrices[0]) {
+  if (leftovers.matrices[0]) {
     const Extent& extent = schedule.transposed ? params.problem.kv : params.problem.q;
     const int64_t entries = extent.packed ? 1 : params.problem.batch;
     blocks += entries * ceil_div(extent.rows, kRowsPerBlock);

@@ -43,11 +43,14 @@ struct Leftovers {
   bool statistics = false;
 };
 
-// Fills params.schedule's list and counter, if it has them, and zeroes the leftovers.
+// A counter that will be 0 when the next kernel starts.
+int* take_counter(const Call& call);
+
+// If params.schedule has a list, fills that, clears its counter and zeroes the leftovers.
 void prepare_schedule(const Call& call, const Params& params, const Leftovers& leftovers);
 
-// Fills the QueryScratch and zeroes the GradientSums, for a backward in one pass. It goes over
-// params.schedule, whose tiles have kPreparedQueries rows.
+// Fills the QueryScratch and zeroes the GradientSums and the call's counters, for a backward in one
+// pass. It goes over params.schedule, whose tiles have kPreparedQueries rows.
 constexpr int kPreparedQueries = 128;
 void prepare_one_pass(const Call& call, const Params& params);
 

@@ -23,7 +23,7 @@ struct TileConfig : HeadSizes, Features {
   static constexpr bool kHoles = Features::may_have(kMasks);
   static constexpr bool kGeneral = Features::may_have(kRare);
   static constexpr bool kStoresByTma = false, kFoldsStatistics = false, kSkipsRowMax = false;
-  static constexpr bool kPrecise = false;
+  static constexpr bool kPrecise = false, kJoinsParts = false;
   static constexpr int kGroups = 1, kBiasStages = 0;
 
   // A backward pass holds two operands and streams two: the first of each pair has q's head size
@@ -32,6 +32,7 @@ struct TileConfig : HeadSizes, Features {
   static constexpr bool kSecondGradient = makes_dv(kPass);
   static constexpr bool kSumsDq = sums_dq(kPass), kAlsoMakesDq = also_makes_dq(kPass);
   static constexpr bool kIsWhole = kPass == Pass::kWholeBackward;
+  static constexpr bool kMayBePrecise = !kAlsoMakesDq;
   static constexpr bool kSplitsColumns = kPass == Pass::kDecode || (kTransposed && !kIsWhole);
 
   static_assert(kColumns % 16 == 0, "a product consumes 16 columns at a time");

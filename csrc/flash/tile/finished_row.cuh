@@ -9,6 +9,7 @@ namespace te_attn::flash {
 // output is to be multiplied by: 0 if it saw nothing. `max` is in ScoreConstants::unit.
 TE_DEVICE float finish_row(const Params& params, const Side& queries, int row, int head, float max,
                            float sum, float sink, bool writes) {
+  // No product here is left for the compiler to fuse, so every kernel rounds alike.
   // What scaling the maximum rounds away can be worth many powers of two.
   const float scaled_max = __fmul_rn(max, params.constants.unit);
   float top = scaled_max, top_residual = sum == 0 ? 0 : fmaf(max, params.constants.unit, -top);
@@ -16,7 +17,7 @@ TE_DEVICE float finish_row(const Params& params, const Side& queries, int row, i
   if (params.inputs.sink) {
     const float lead = top - sink + top_residual;
     if (lead >= 0) {
-      total += __expf(-lead);
+      total = __fadd_rn(total, __expf(-lead));
     } else if (sink != -kInfinity) {
       weight = __expf(lead), total = fmaf(sum, weight, 1);
       top = sink, top_residual = 0;
@@ -24,7 +25,7 @@ TE_DEVICE float finish_row(const Params& params, const Side& queries, int row, i
   }
   if (writes) {
     const Outputs& outputs = params.outputs;
-    const float rest = top_residual + __logf(total), lse = top + rest;
+    const float rest = fmaf(__log2f(total), kLn2, top_residual), lse = top + rest;
     *queries.statistic_of(outputs.lse, row, head) = lse;
     if (outputs.row_max) {
       *queries.statistic_of(outputs.row_max, row, head) = isnan(sum) ? sum : scaled_max;

@@ -140,6 +140,13 @@ TE_DEVICE Fragment<kColumns> to_fragment(const Operand<kColumns>& operand) {
   return fragment;
 }
 
+// Adds the sums of a lane's two rows, as they were rounded, to its shares of them.
+template <typename Element, int kColumns>
+TE_DEVICE void add_row_sums(const Operand<kColumns>& operand, float (&shares)[2]) {
+  to_fragment<Element>(operand).for_each(
+      [&](float value, int half, int) { shares[half] += value; });
+}
+
 // Scales a lane's two rows and rounds them. A scale of 0 gives zeros, whatever the registers hold.
 template <typename Element, int kColumns>
 TE_DEVICE Rounded<Element, kColumns> to_result(Fragment<kColumns> fragment,

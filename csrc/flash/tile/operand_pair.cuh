@@ -7,7 +7,7 @@
 namespace te_attn::flash {
 
 template <bool kFirst, typename First, typename Second>
-TE_HOST_DEVICE const auto& pick(const First& first, const Second& second) {
+TE_HOST_DEVICE auto& pick(First& first, Second& second) {
   if constexpr (kFirst) {
     return first;
   } else {

@@ -1,7 +1,7 @@
 // Works out the backward's statistics from the forward's results.
 #pragma once
 
-#include "flash/tile/score_tile.cuh"
+#include "flash/tile/recentring.cuh"
 #include "flash/tile/statistics.cuh"
 
 namespace te_attn::flash {
@@ -30,7 +30,7 @@ class RowStatistics {
 
   // Works them out for rows `row` and `row` + 8, and writes them to the scratch. Also writes each
   // row's share of the sink's gradient.
-  template <typename Element, int kWidth>
+  template <typename Element, int kWidth, bool kPrecise = false>
   TE_DEVICE void compute(const Params& params, const Side& queries, int batch, int head, int row) {
     // A quad's even lanes finish its first row, and its odd lanes the second.
     const bool odd = threadIdx.x % 2, writes = threadIdx.x % 4 < 2;
@@ -41,16 +41,28 @@ class RowStatistics {
     const float lse = is_real ? *at(params.outputs.lse) : -kInfinity;
     const float residual = read(params.outputs.lse_residual), dlse = read(params.dlse);
 
-    float dots[2];
-    multiply_rows<Element, kWidth>(params, queries, head, row, dots);
+    float dots[2] = {0, 0};
+    multiply_rows<Element, kWidth, kPrecise>(params, queries, head, row, dots);
     const float dot = quad_sum_by_row(dots);
 
     const ScoreConstants& constants = params.constants;
     Statistics statistics = Statistics::dead();
+    float exact_sum = 0;  // of the row's score gradients
     if (lse != -kInfinity) {
       statistics = Statistics::of(constants, lse, residual, (dot - dlse) * constants.keep_rate);
-      if (writes && params.gradients.dsink) {
-        *at(params.gradients.dsink) = __expf(sink_of(params, head) - lse - residual) * (dlse - dot);
+      float dsink = 0;
+      if (kPrecise ? params.inputs.sink : params.gradients.dsink) {
+        dsink = __expf(sink_of(params, head) - lse - residual) * (dlse - dot);
+      }
+      if (writes && params.gradients.dsink) *at(params.gradients.dsink) = dsink;
+      exact_sum = (dlse - dsink) * constants.keep_rate;
+    }
+    if constexpr (kPrecise) {
+      float exact_sums[2];
+      share_rows(exact_sum, exact_sums);
+      remainders.start(exact_sums);
+      if (params.dq_remainders && writes && is_real) {
+        *dq_remainder_of(params, queries, batch, head, own) = -exact_sum;
       }
     }
     const Statistics plain = statistics.plain(constants);
@@ -71,7 +83,7 @@ class RowStatistics {
 
   template <typename Config>
   TE_DEVICE void compute(const Params& params, const Work& work, int row_in_tile) {
-    compute<typename Config::Element, smaller(round_up(Config::kHeadV, 32), 128)>(
+    compute<typename Config::Element, smaller(round_up(Config::kHeadV, 32), 128), Config::kPrecise>(
         params, work.rows, work.batch, work.head, work.row + row_in_tile);
   }
 
@@ -82,6 +94,8 @@ class RowStatistics {
   TE_DEVICE float delta(int half, int) const { return deltas_[half]; }
   TE_DEVICE float base(const float*, int half, int) const { return bases_[half]; }
   TE_DEVICE void fetch_deltas() const {}
+
+  Remainders remainders;  // of a precise pass
 
  private:
   template <typename Element>
@@ -100,19 +114,19 @@ class RowStatistics {
   }
 
   // This lane's share of out . dout. The loads of kWidth columns are in flight together.
-  template <typename Element, int kWidth>
+  template <typename Element, int kWidth, bool kPrecise>
   TE_DEVICE static void multiply_rows(const Params& params, const Side& queries, int head, int row,
                                       float (&dots)[2]) {
     constexpr int kQuadColumns = 4 * 16 / sizeof(Element), kChunks = kWidth / kQuadColumns;
-    dots[0] = dots[1] = 0;
     TE_NO_UNROLL
     for (int first = kQuadColumns / 8 * lane_column(); first < params.problem.head_v;
          first += kWidth) {
-      uint4 outs[2][kChunks], douts[2][kChunks];
+      uint4 outs[2][kChunks], residuals[2][kChunks], douts[2][kChunks];
       TE_UNROLL
       for (int half = 0; half < 2; ++half) {
-        const int width = row + 8 * half < queries.real.end ? params.problem.head_v - first : 0;
         const auto load = [&](const Tensor& tensor, uint4(&chunks)[kChunks]) {
+          const bool exists = row + 8 * half < queries.real.end && (!kPrecise || tensor);
+          const int width = exists ? params.problem.head_v - first : 0;
           const Element* source = queries.row_of<Element>(tensor, row + 8 * half, head) + first;
           TE_UNROLL
           for (int i = 0; i < kChunks; ++i) {
@@ -123,10 +137,14 @@ class RowStatistics {
         };
         load(params.outputs.out, outs[half]);
         load(params.dout, douts[half]);
+        if constexpr (kPrecise) load(params.outputs.out_residual, residuals[half]);
       }
       TE_UNROLL
       for (int i = 0; i < 2 * kChunks; ++i) {
         dots[i % 2] = add_dot<Element>(dots[i % 2], outs[i % 2][i / 2], douts[i % 2][i / 2]);
+        if constexpr (kPrecise) {
+          dots[i % 2] = add_dot<Element>(dots[i % 2], residuals[i % 2][i / 2], douts[i % 2][i / 2]);
+        }
       }
     }
   }

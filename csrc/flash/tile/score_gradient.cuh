@@ -44,6 +44,7 @@ TE_DEVICE void differentiate_scores(const ScoreTile& tile, Statistics& statistic
                                     Fragment<kColumns>& probs, Fragment<kColumns>& grads,
                                     Await await_grads) {
   constexpr bool kNeedsGrads = Config::kPass != Pass::kDv;
+  constexpr bool kRecentres = Config::kPrecise && Config::kPass == Pass::kDq;
   const unsigned features = tile.params.features;
   const bool drops = Config::has(kDropout, features);
   const auto update_grads = [&](auto update) {
@@ -60,11 +61,19 @@ TE_DEVICE void differentiate_scores(const ScoreTile& tile, Statistics& statistic
     await_grads();
     if (kNeedsGrads && drops) kept.drop(grads);
     update_grads([](float grad, float, float delta) { return grad - delta; });
+    [[maybe_unused]] const Fragment<kColumns> uncapped = grads;
     if (Config::kPass != Pass::kDbias && Config::has(kSoftcap, features)) {
       update_grads([](float grad, float tanh, float) { return grad * fmaf(-tanh, tanh, 1); });
     }
     with_mask<Config, kColumns, false>(
         tile, [&](auto hide) { recompute_probs<Config>(tile, statistics, bias, hide, probs); });
+    if constexpr (kRecentres) {
+      // The sum that is known is that of the gradients of the capped scores.
+      probs.for_each([&](float prob, int half, int offset) {
+        statistics.remainders.add(half,
+                                  prob * (uncapped.at(half, offset) - grads.at(half, offset)));
+      });
+    }
     update_grads([](float grad, float prob, float) { return grad * prob; });
     if (Config::kSecondGradient && drops) kept.drop(probs);
   } else {
@@ -83,6 +92,7 @@ TE_DEVICE void differentiate_scores(const ScoreTile& tile, Statistics& statistic
       prob = survivor;
     });
   }
+  if constexpr (kRecentres) statistics.remainders.template add<Config>(tile, grads);
 }
 
 // Scales and rounds the gradient of a warp's held rows: the first of the pair, or the second.

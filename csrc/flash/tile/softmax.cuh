@@ -9,7 +9,8 @@
 
 namespace te_attn::flash {
 
-// The running maximum and sum of a lane's two rows.
+// The running maximum and sum of a lane's two rows. A row's bits depend on its own scores alone:
+// the warp's votes choose only how the same values are arrived at.
 template <typename Config>
 class OnlineSoftmax {
   static constexpr int kColumns = Config::kColumns;
@@ -18,6 +19,10 @@ class OnlineSoftmax {
 
   // What is still to be subtracted from the scores.
   struct Origins {
+    float of_row[2];
+  };
+  // This lane's share of one tile's.
+  struct Sums {
     float of_row[2];
   };
 
@@ -33,7 +38,7 @@ class OnlineSoftmax {
                         Scores& scores, Probs& probs, MakeRoom make_room) {
     const Origins origins = finish_scores_and_raise_max(tile, bias, scores);
     make_room();
-    probs = exponentiate(tile, kept, scores, origins.of_row, sum_);
+    add(exponentiate(tile, kept, scores, origins.of_row, probs));
   }
 
   // The same, on the bet that no row's maximum needs raising. Finding the maxima takes a quarter
@@ -48,21 +53,25 @@ class OnlineSoftmax {
     if (!bets) origins = finish_scores_and_raise_max(tile, bias, scores);
     make_room();
     if (bets) {
-      float sums[2] = {0, 0};
+      Sums sums;
       with_mask<Config, kColumns, true>(tile, [&](auto hide) {
         finish_scores(tile, bias, hide, scores);
-        probs = exponentiate(tile, kept, scores, max_, sums);
+        sums = exponentiate(tile, kept, scores, max_, probs);
       });
-      if (__all_sync(kAllLanes, sums[0] + sums[1] < kLargestSum)) {
-        sum_[0] += sums[0], sum_[1] += sums[1];
+      if (__all_sync(kAllLanes, sums.of_row[0] + sums.of_row[1] < kLargestSum)) {
+        add(sums);
         return false;
       }
-      origins =
-          raise_max(tile.params.constants, scores, 0);  // with no slack, the next bet is safer
+      origins = raise_max(tile.params.constants, scores);
+      // Many scores just short of the slack would lose every later bet too.
+      if (__all_sync(kAllLanes, correction_[0] == 1 && correction_[1] == 1)) --futile_bets_left_;
     }
-    probs = exponentiate(tile, kept, scores, origins.of_row, sum_);
+    add(exponentiate(tile, kept, scores, origins.of_row, probs));
     return true;
   }
+
+  TE_DEVICE float max(int half) const { return max_[half]; }
+  TE_DEVICE float sum(int half) const { return quad_sum(sum_[half]); }
 
   // Brings what was accumulated before the latest update to that update's maximum.
   template <int kHead>
@@ -71,10 +80,11 @@ class OnlineSoftmax {
     out.for_each([&](float& value, int half, int) { value *= correction_[half]; });
   }
 
-  // Writes the rows' statistics, and gives their output.
+  // Writes the rows' statistics, and gives their output, which starts at `column`.
   template <int kHead>
   TE_DEVICE Rounded<Element, kHead> finish(const Params& params, const Work& work,
-                                           const LaneRows& rows, const Fragment<kHead>& out) const {
+                                           const LaneRows& rows, const Fragment<kHead>& out,
+                                           int column = 0) const {
     // A quad's even lanes finish its first row, and its odd lanes the second.
     const bool odd = threadIdx.x % 2;
     const auto mine = [&](const auto& pair) { return odd ? pair[1] : pair[0]; };
@@ -86,9 +96,20 @@ class OnlineSoftmax {
     const float sink = Config::kPass == Pass::kDecode ? sink_of(params, head) : work.sink;
     const float scale = finish_row(params, work.rows, row, head, hole ? -kInfinity : mine(max_),
                                    hole ? 0 : sum, hole ? -kInfinity : sink, writes);
+    if (Config::kGeneral && params.outputs.row_max && writes && !hole && sum > 0) {
+      *work.rows.statistic_of(params.outputs.row_max, row, head) =
+          mine(top_) * params.constants.unit;
+    }
     float scales[2];
     share_rows(scale, scales);
-    return to_result<Element>(out, scales);
+    const auto result = to_result<Element>(out, scales);
+    if constexpr (Config::kPrecise && !kIsFloat32<Element>) {
+      if (params.outputs.out_residual) {
+        store_rows<Element>(lost_to_rounding(out, scales, result), params.outputs.out_residual,
+                            work.rows, rows, work.rows.real.end, column);
+      }
+    }
+    return result;
   }
 
   // Leaves one split's unnormalised result for merge_splits, from `column` on.
@@ -108,9 +129,21 @@ class OnlineSoftmax {
   }
 
  private:
-  static constexpr float kLargestSum = 0x1p15f;  // so each probability fits float16
+  // Under this, no score has passed its row's maximum by the slack.
+  static constexpr float kLargestSum = 0.99f * (1 << ScoreConstants::kMostSlack);
   // From a row's maximum in a tile down to one of its scores, in powers of two.
   static constexpr float kWideGap = 20, kMaskedGap = 1024;
+
+  template <int kHead>
+  TE_DEVICE static Operand<kHead> lost_to_rounding(const Fragment<kHead>& out,
+                                                   const float (&scales)[2],
+                                                   const Operand<kHead>& result) {
+    Fragment<kHead> lost = to_fragment<Element>(result);
+    lost.for_each([&](float& value, int half, int offset) {
+      value = fmaf(out.at(half, offset), scales[half], -value);
+    });
+    return to_result<Element>(lost, {scales[0] == 0 ? 0.f : 1, scales[1] == 0 ? 0.f : 1});
+  }
 
   template <typename BiasSource, typename Hide>
   TE_DEVICE static void finish_scores(const ScoreTile& tile, const BiasSource& bias, Hide hide,
@@ -125,21 +158,28 @@ class OnlineSoftmax {
                                                 Scores& scores) {
     with_mask<Config, kColumns, false>(tile,
                                        [&](auto hide) { finish_scores(tile, bias, hide, scores); });
-    return raise_max(tile.params.constants, scores, tile.params.constants.max_slack);
+    return raise_max(tile.params.constants, scores);
   }
 
-  TE_DEVICE static Probs exponentiate(const ScoreTile& tile, const Kept& kept, Scores scores,
-                                      const float (&origin)[2], float (&sums)[2]) {
+  TE_DEVICE static Sums exponentiate(const ScoreTile& tile, const Kept& kept, Scores weights,
+                                     const float (&origin)[2], Probs& probs) {
     const float log2_unit = tile.params.constants.log2_unit;
     const float shift[2] = {origin[0] * log2_unit, origin[1] * log2_unit};
-    scores.for_each([&](float& score, int half, int) {
+    weights.for_each([&](float& score, int half, int) {
       score = fast_exp2(fmaf(score, log2_unit, -shift[half]));
-      sums[half] += score;
     });
-    Probs probs = to_operand<Element>(scores);
+    Sums sums{0, 0};
+    probs = to_operand<Element>(weights);
+    if constexpr (Config::kPrecise && !kIsFloat32<Element>) {
+      add_row_sums<Element>(probs, sums.of_row);
+    } else {
+      weights.for_each([&](float weight, int half, int) { sums.of_row[half] += weight; });
+    }
     if (Config::has(kDropout, tile.params.features)) kept.drop(probs);
-    return probs;
+    return sums;
   }
+
+  TE_DEVICE void add(const Sums& sums) { sum_[0] += sums.of_row[0], sum_[1] += sums.of_row[1]; }
 
   TE_DEVICE static float row_max(const Scores& scores, int half) {
     float even = scores.at(half, 0), odd = scores.at(half, 1);
@@ -153,18 +193,19 @@ class OnlineSoftmax {
 
   // A maximum moves only when it is passed by more than the slack, so after the first tiles the
   // output is seldom rescaled.
-  TE_DEVICE Origins raise_max(const ScoreConstants& constants, Scores& scores, float slack) {
+  TE_DEVICE Origins raise_max(const ScoreConstants& constants, Scores& scores) {
     const float tile_max[2] = {row_max(scores, 0), row_max(scores, 1)};
     Origins origins;
     bool is_large[2];
     TE_UNROLL
     for (int half = 0; half < 2; ++half) {
-      const bool raises = tile_max[half] > max_[half] + slack;
+      const bool raises = tile_max[half] > max_[half] + constants.max_slack;
       correction_[half] =
           raises ? fast_exp2((max_[half] - tile_max[half]) * constants.log2_unit) : 1;
-      sum_[half] *= correction_[half];
+      sum_[half] = __fmul_rn(sum_[half], correction_[half]);
       max_[half] = raises ? tile_max[half] : max_[half];
       origins.of_row[half] = max_[half] == -kInfinity ? 0 : max_[half];
+      if (Config::kGeneral) top_[half] = fmaxf(top_[half], tile_max[half]);
       is_large[half] = is_large_score(constants, max_[half]);
     }
     const bool any_is_large = __any_sync(kAllLanes, is_large[0] || is_large[1]);
@@ -172,7 +213,8 @@ class OnlineSoftmax {
       // Among scores that are spread widely, a new maximum is likely to be far above the old.
       const float gap = (tile_max[1] - scores.at(1, 0)) * constants.log2_unit;
       const int wide_gaps = __popc(__ballot_sync(kAllLanes, gap > kWideGap && gap < kMaskedGap));
-      is_settled_ = !any_is_large && constants.max_slack > 0 && wide_gaps < 16;
+      is_settled_ =
+          !any_is_large && constants.max_slack > 0 && wide_gaps < 16 && futile_bets_left_ > 0;
     }
     if (any_is_large) {
       // Such a row's maximum is subtracted before its scores are scaled, which is exact.
@@ -185,8 +227,10 @@ class OnlineSoftmax {
   }
 
   float max_[2] = {-kInfinity, -kInfinity};
-  float sum_[2] = {0, 0};  // this lane's share
+  float top_[2] = {-kInfinity, -kInfinity};  // the true maxima, which only General keeps
+  float sum_[2] = {0, 0};                    // this lane's share
   float correction_[2];
+  int futile_bets_left_ = 2;
   bool is_settled_ = false;  // the warp's rows have maxima of moderate size, likely to last
 };
 
