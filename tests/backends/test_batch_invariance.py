@@ -16,8 +16,8 @@ from harness.draw import SCALE, SEED, draw_case
 from harness.switches import batch_invariant
 from te_attn.integrations.flash_attn import flash_attn_with_kvcache
 
-FLASH = [targets.FLASH_CPU]
-invariant_targets = targets.on(FLASH)
+FLASH = [targets.FLASH_CPU, *targets.FLASH_FAMILIES]
+invariant_targets = targets.on([*FLASH, targets.AUTO_GPU])
 PAGE_SIZES = [1, 7, 16, 64, 256]
 
 

@@ -24,6 +24,11 @@ every_backward = pytest.mark.parametrize(
     ("target", "backward"),
     [
         *(t.param("") for t in (targets.FLASH_CPU, targets.UNFUSED_CPU, targets.UNFUSED_GPU)),
+        *(
+            family.param(backward, suffix=f"-{backward}")
+            for family in targets.FLASH_FAMILIES
+            for backward in ("one_pass", "two_pass")
+        ),
     ],
 )
 
@@ -117,14 +122,14 @@ def test_a_huge_hidden_key_stays_out_of_the_gradients(target, backward, hidden_b
     assert_within_the_bar(worst_errors(case, precise(target), data))
 
 
-@targets.on([targets.UNFUSED_CPU, targets.FLASH_CPU, targets.UNFUSED_GPU])
+@targets.on(targets.OWN_BACKENDS)
 def test_drawn_problems(target):
     random, sizes = Random(f"{SEED} precise"), [(64, 64), (128, 128), (24, 40)]
     cases = [draw_case(random, sizes, ["bf16", "fp16"], n % 6 > 0, 200) for n in range(24)]
     check(cases, precise(target))
 
 
-@targets.on([targets.UNFUSED_CPU, targets.FLASH_CPU, targets.UNFUSED_GPU])
+@targets.on(targets.OWN_BACKENDS)
 @pytest.mark.parametrize("dtype", ["bf16", "fp16"])
 @pytest.mark.parametrize(("seq_q", "seq_kv"), [(700, 700), (1, 3000)])
 def test_values_of_one_give_one(target, dtype, seq_q, seq_kv):
@@ -144,7 +149,7 @@ def test_values_of_one_give_one_by_default_on_the_cpu(dtype):
     assert (run(case, targets.FLASH_CPU, data)["out"] == 1).all()
 
 
-@targets.on([targets.UNFUSED_CPU, targets.FLASH_CPU, targets.UNFUSED_GPU])
+@targets.on(targets.OWN_BACKENDS)
 def test_one_more_tensor_of_the_outputs_size_is_saved(target):
     def saved_bytes(target):
         sizes = []

@@ -13,7 +13,7 @@ from harness.bits import FEATURES, assert_same_bits, each_feature, rows_of
 SPREADS = [(3, 3), (1, 30), (8, 1), (3, 1000)]
 
 
-@targets.on([targets.UNFUSED_CPU, targets.FLASH_CPU, targets.UNFUSED_GPU])
+@targets.on(targets.OWN_BACKENDS)
 @each_feature
 @pytest.mark.parametrize("step", ["prefill", "decode"])
 def test_other_rows_values_change_no_bit(target, feature, step):
@@ -42,7 +42,7 @@ def check_rows(target, queries, keys, size, feature):
             assert_same_bits(rows_of(found, 0, rows), rows_of(expected, 0, rows), context)
 
 
-@targets.on([targets.UNFUSED_CPU, targets.FLASH_CPU, targets.UNFUSED_GPU])
+@targets.on(targets.OWN_BACKENDS)
 def test_other_sequences_and_heads_change_no_bit(target):
     target.require()
     for queries, keys in ((40, 40), (300, 300), (1, 2000)):

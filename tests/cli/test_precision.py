@@ -35,6 +35,7 @@ def saved(tmp_path):
     ("device", "peers"),
     [
         ("cpu", {"torch's SDPA"}),
+        pytest.param("cuda", {"fused", "torch's FA2", "torch's cuDNN"}, marks=pytest.mark.gpu),
     ],
 )
 def test_a_saved_capture_is_judged_offline(saved, capsys, device, peers):

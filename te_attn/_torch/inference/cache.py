@@ -234,21 +234,18 @@ class PagedCache(Cache):
         self._rows = {sequence: row for row, sequence in enumerate(sequences)}
 
     def arrange(self, before: Lengths, after: Lengths) -> None:
-        changes = self._pool.arrange(before, after, self.page_table.size(1))
+        changes = self._pool.arrange(before, after)
         self.finish_moves()
         if changes.originals:
-            self._copy(
-                self._upload(changes.originals),
-                self._upload(changes.pages[: len(changes.originals)]),
-            )
+            self._copy(self._upload(changes.originals), self._upload(changes.copies))
         rows = list(range(len(after)))
         old_rows = list(map(self._rows.get, after, rows))
         if old_rows != rows:
             used = self.page_table[:, : -(-max(after.values()) // self.page_size)]
             used[: len(rows)] = used[self._upload(old_rows)]
-        if changes.places:
-            places, pages = self._upload(changes.places + changes.pages).view(2, -1)
-            self.page_table.view(-1)[places] = pages
+        if changes.entries:
+            row, column, page = self._upload(changes.entries).view(-1, 3).unbind(1)
+            self.page_table[row, column] = page
         self._rows = dict(zip(after, rows, strict=True))
 
     def fork(self, before: Lengths, parent: Hashable, child: Hashable) -> None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Hashable, Mapping
-from itertools import count, filterfalse
 from typing import NamedTuple
 
 Lengths = Mapping[Hashable, int]  # tokens of each sequence, in the order of the batch
@@ -13,9 +12,9 @@ Lengths = Mapping[Hashable, int]  # tokens of each sequence, in the order of the
 class Changes(NamedTuple):
     """What a step must do on the device."""
 
-    places: list[int]  # of the table's new entries, counted row by row
-    pages: list[int]  # those entries
-    originals: list[int]  # shared pages that are about to be written; the first pages replace them
+    entries: list[int]  # the row, the column and the page of each new entry of the table
+    originals: list[int]  # shared pages that are about to be written
+    copies: list[int]  # the page that takes each one's place
 
 
 class PagePool:
@@ -35,19 +34,16 @@ class PagePool:
         self._release(pages[kept:])
         del pages[kept:]
 
-    def arrange(self, before: Lengths, after: Lengths, columns: int) -> Changes:
+    def arrange(self, before: Lengths, after: Lengths) -> Changes:
         """Give each sequence pages of its own for its new tokens, or raise with nothing changed."""
         owned, size = self.owned, self.page_size
-        released = [page for name in filterfalse(after.__contains__, owned) for page in owned[name]]
+        finished = [sequence for sequence in owned if sequence not in after]
+        released = [page for sequence in finished for page in owned[sequence]]
         writers, freed = self._writers_of_shared_pages(before, after, released)
-        by_row = [owned.get(sequence) or [] for sequence in after]
-        lacking = [
-            row * columns + column
-            for row, pages, length in zip(count(), by_row, after.values())
-            if length > len(pages) * size
-            for column in range(len(pages), -(-length // size))
-        ]
-        shortfall = len(lacking) + len(writers) - len(self.free) - freed
+        lacking = [-(-length // size) - len(owned.get(name, ())) for name, length in after.items()]
+        shortfall = (
+            sum(count for count in lacking if count > 0) + len(writers) - len(self.free) - freed
+        )
         if shortfall > 0:
             raise RuntimeError(
                 f"the cache is full: this step needs {self.pages + shortfall} pages of {size} "
@@ -56,26 +52,31 @@ class PagePool:
             )
 
         self._release(released)
-        self.owned = dict(zip(after, by_row, strict=True))
-        originals = [by_row[row].pop() for row in writers]
-        self._release(originals)  # each has another owner still
-        places = [row * columns + len(by_row[row]) for row in writers] + lacking
-        first = len(self.free) - len(places)
-        taken = self.free[first:][::-1]
-        del self.free[first:]
-        for place, page in zip(places, taken, strict=True):
-            by_row[place // columns].append(page)
-        return Changes(places, taken, originals)
+        self.owned = owned = {sequence: owned.get(sequence) or [] for sequence in after}
+        changes, take = Changes([], [], []), self.free.pop
+        for row, sequence in writers:
+            pages = owned[sequence]
+            changes.originals.append(pages[-1])
+            self._release([pages.pop()])
+            pages.append(take())
+            changes.copies.append(pages[-1])
+            changes.entries.extend((row, len(pages) - 1, pages[-1]))
+        for row, (pages, count) in enumerate(zip(owned.values(), lacking, strict=True)):
+            while count > 0:
+                changes.entries.extend((row, len(pages), page := take()))
+                pages.append(page)
+                count -= 1
+        return changes
 
     def _writers_of_shared_pages(
         self, before: Lengths, after: Lengths, released: list[int]
-    ) -> tuple[list[int], int]:
-        """The rows that must copy their last page, and how many pages come free."""
+    ) -> tuple[list[tuple[int, Hashable]], int]:
+        """The rows and sequences that must copy their last page, and how many pages come free."""
         shared = self.other_owners
         if not shared:
             return [], len(released)
         leaving = Counter(released)
-        freed = sum(owners > shared.get(page, 0) for page, owners in leaving.items())
+        freed = sum(count > shared.get(page, 0) for page, count in leaving.items())
         writers = []
         for row, (sequence, length) in enumerate(after.items()):
             cached = before.get(sequence, 0)
@@ -83,7 +84,7 @@ class PagePool:
                 page = self.owned[sequence][-1]
                 if shared.get(page, 0) > leaving.get(page, 0):  # the last owner writes in place
                     leaving[page] += 1
-                    writers.append(row)
+                    writers.append((row, sequence))
         return writers, freed
 
     def _release(self, pages: list[int]) -> None:

@@ -93,22 +93,18 @@ class InferenceParams:
         if device is None:
             device = "cuda" if torch.cuda.is_available() else "cpu"
         with torch.inference_mode(False):
-            self._adopt_lengths(
-                torch.zeros(3 * self.max_batch_size + 2, dtype=torch.int32, device=device)
-            )
+            self._allocate_tables(torch.device(device))
             self.cache_manager = self._make_cache(total_num_pages, page_size)
         self.reset()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A copy may serve other modules, and `torch.load` may have moved its tensors."""
-        vars(self).update(state, _layer_users={})
-        if "_lengths" not in state:  # of release 0.1.0
+        vars(self).update(state, _layer_users={}, device=state["cu_seqlens_q"].device)
+        if "_starts" not in state:  # of release 0.1.0
             del vars(self)["_padded_slots"], vars(self)["_packed_slots"]
-            starts = (self.cu_seqlens_kv - self.cu_seqlens_q).diff()
-            self._lengths = torch.cat([self.cu_seqlens_q, self.cu_seqlens_kv, starts])
+            self._starts = (self.cu_seqlens_kv - self.cu_seqlens_q).diff()
             self._descales, self._values_in_keys = None, False
             self.cache_manager.upgrade(self.sequences)
-        self._adopt_lengths(self._lengths)  # pickle does not keep views
         self.cache_manager.geometry = self._geometry()
 
     @property
@@ -151,10 +147,12 @@ class InferenceParams:
         self._layer_users.clear()
 
         unused = [0] * (self.max_batch_size - len(new))
-        counts = [0, *new, *unused]
-        ends = [0, *map(operator.add, cached, new), *unused]
-        rows = [*accumulate(counts), *accumulate(ends), *cached, *unused]
-        self._lengths.copy_(host_tensor(rows), non_blocking=True)
+        for target, values in (
+            (self.cu_seqlens_q, accumulate([0, *new, *unused])),
+            (self.cu_seqlens_kv, accumulate([0, *map(operator.add, cached, new), *unused])),
+            (self._starts, cached + unused),
+        ):
+            target.copy_(host_tensor(list(values)), non_blocking=True)
 
     def truncate(self, sequence: Hashable, length: int, *, keep: Iterable[int] = ()) -> None:
         """Between steps, forget a sequence's tokens from position `length` on.
@@ -251,11 +249,12 @@ class InferenceParams:
                 "give each DotProductAttention its own layer_number"
             )
 
-    def _adopt_lengths(self, lengths: Tensor) -> None:
-        """A step uploads all three at once and in place, so a captured CUDA graph sees them."""
-        self._lengths, self.device = lengths, lengths.device
-        # The last is the tokens that were cached before the step.
-        self.cu_seqlens_q, self.cu_seqlens_kv, self._starts = lengths.split(self.max_batch_size + 1)
+    def _allocate_tables(self, device: torch.device) -> None:
+        """Steps update these in place, so a captured CUDA graph sees the new values."""
+        self.cu_seqlens_q = torch.zeros(self.max_batch_size + 1, dtype=torch.int32, device=device)
+        self.cu_seqlens_kv = torch.zeros_like(self.cu_seqlens_q)
+        self._starts = torch.zeros_like(self.cu_seqlens_q[1:])  # tokens cached before the step
+        self.device = self.cu_seqlens_q.device
 
     def _geometry(self) -> Geometry:
         widths = (self.head_dim_k, self.head_dim_v)
