@@ -11,6 +11,7 @@ from te_attn._torch.arguments.call import check_call
 from te_attn._torch.arguments.scores import PreparedBlockMask, PreparedMask
 from te_attn._torch.autocast import permits_fp8
 from te_attn._torch.op.attend import attend
+from te_attn._torch.score.tracing import ScoreFn, add_score_fn
 from te_attn._torch.symbolic import Traced
 
 Mask = Tensor | Sequence[Tensor | None] | PreparedMask | PreparedBlockMask | None
@@ -53,6 +54,7 @@ def attention(
     q_descale: Tensor | None = None,
     k_descale: Tensor | None = None,
     v_descale: Tensor | None = None,
+    score_fn: ScoreFn | None = None,
 ) -> Any:
     """Scaled dot-product attention, with the arguments and defaults of `DotProductAttention`.
 
@@ -111,6 +113,8 @@ def attention(
         "k_descale": k_descale,
         "v_descale": v_descale,
     }
+    if score_fn is not None:
+        add_score_fn(scalars, tensors, score_fn)
     try:
         out, lse, max_logit = attend(check_call, scalars, tensors, qkv_format == "bshd", None)
     except Traced as traced:

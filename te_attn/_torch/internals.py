@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, TypeVar
 
@@ -63,6 +64,19 @@ def is_exporting() -> bool:
     # torch 2.9 traces is_exporting() as always true, and 2.16 no longer has the flag behind it.
     flag = getattr(torch.compiler, "_is_exporting_flag", None)
     return torch.compiler.is_exporting() if flag is None else flag
+
+
+@contextmanager
+def autograd_inside_an_op() -> Iterator[None]:
+    """An op's implementation runs with autograd switched off in the dispatcher."""
+    keys, excluding = torch._C.DispatchKey, torch._C._SetExcludeDispatchKeyGuard
+    with (
+        excluding(keys.AutogradFunctionality, False),
+        excluding(keys.ADInplaceOrView, False),
+        torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach),  # not the caller's
+        torch.enable_grad(),
+    ):
+        yield
 
 
 def in_forward_mode() -> bool:

@@ -25,12 +25,12 @@ from te_attn._torch.op.attend import attend, attend_checked, check_only
 from te_attn._torch.op.steps import draw_seed
 from te_attn._torch.parallel.attend import attend_sharded, shard_count
 from te_attn._torch.policies import DISPATCHES, attend_by_policy, check_policy_call
+from te_attn._torch.score.tracing import ScoreFn, add_score_fn, add_score_mod
 from te_attn._torch.selection.record import Record
 from te_attn._torch.symbolic import Traced
 from te_attn._torch.warn import warn
 
 SOFTMAX_TYPES = ("vanilla", "off-by-one", "learnable")
-_SCORE_MOD = ("score_mod", "score_mod_bprop", "score_mod_tensors", "score_mod_bprop_tensors")
 
 
 class DotProductAttention(torch.nn.Module):
@@ -216,8 +216,13 @@ class DotProductAttention(torch.nn.Module):
         qkv_interleave_dim: int = -3,
         thd_attention_policies: Sequence[Mapping[str, Any]] | None = None,
         thd_attention_policy_dispatch: str = "auto",
+        *,
+        score_fn: ScoreFn | None = None,
     ) -> Any:
         """The output, with its heads merged into the last axis; also the max logit if asked for.
+
+        `score_fn` is FlexAttention's `(score, batch, head, q_index, kv_index)`, and `score_mod`
+        Transformer Engine's `(graph, score, tensors)`. docs/score-functions.md describes both.
 
         `checkpoint_core_attention`, `fast_zero_fill`, `pad_between_seqs`, `num_splits` and
         `thd_attention_policy_dispatch` change nothing: no backend keeps its scores, and gaps and
@@ -226,10 +231,6 @@ class DotProductAttention(torch.nn.Module):
         fp8 = self.fp8 or permits_fp8(self._record)
         if fp8_output and fp8:
             raise ValueError("fp8_output is set; expected False, as the output has 16 bits")
-        if score_mod or score_mod_bprop or score_mod_tensors or score_mod_bprop_tensors:
-            _refuse_score_mod(
-                score_mod, score_mod_bprop, score_mod_tensors, score_mod_bprop_tensors
-            )
         if thd_attention_policy_dispatch != "auto":
             choice("thd_attention_policy_dispatch", thd_attention_policy_dispatch, DISPATCHES)
         qkv_format = self.qkv_format if qkv_format is None else qkv_format
@@ -289,6 +290,13 @@ class DotProductAttention(torch.nn.Module):
             "alibi_slopes": alibi_slopes,
             "softmax_offset": self.softmax_offset,
         }
+        if score_mod or score_mod_bprop or score_mod_tensors or score_mod_bprop_tensors:
+            if score_fn is not None:
+                raise ValueError("score_fn is set; expected None with score_mod and its tensors")
+            callbacks = score_mod, score_mod_tensors, score_mod_bprop, score_mod_bprop_tensors
+            add_score_mod(scalars, tensors, self._first_head(), *callbacks)
+        elif score_fn is not None:
+            add_score_fn(scalars, tensors, score_fn, self._first_head())
         policies = thd_attention_policies
         if self.cp_group is not None or self._forks_generator():
             result = self._attend_uncompiled(scalars, tensors, inference_params, policies)
@@ -335,6 +343,9 @@ class DotProductAttention(torch.nn.Module):
     # arguments across a break.
     _attend_uncompiled = never_compiled(_attend_with_state)
 
+    def _first_head(self) -> int:
+        return self._tp_rank * (self.num_attention_heads // self.tp_size)
+
     def _forks_generator(self) -> bool:
         has_tracker = self.get_rng_state_tracker is not None and not self.sequence_parallel
         return has_tracker and self.training and bool(self.attention_dropout)
@@ -366,9 +377,3 @@ class DotProductAttention(torch.nn.Module):
             f"num_gqa_groups={self.num_gqa_groups}, qkv_format={self.qkv_format!r}, "
             f"attn_mask_type={self.attn_mask_type!r}"
         )
-
-
-def _refuse_score_mod(*values: Any) -> None:
-    for name, value in zip(_SCORE_MOD, values, strict=True):
-        if value:
-            raise ValueError(f"{name} is set; expected its default, as te_attn has no score_mod")

@@ -21,6 +21,8 @@ class Traced(Exception):
 
     def as_call_of(self, target: Callable[..., Any], values: dict[str, Any]) -> Any:
         """The node's proxy. Of the `values`, it is given those that `target` takes."""
+        if "score_function" in values:
+            raise TypeError("a graph of torch.fx cannot hold a score function; use torch.export")
         if not isinstance(target, Module):
             return self.tracer.create_proxy("call_function", target, (), values)
         names = inspect.signature(target.forward).parameters

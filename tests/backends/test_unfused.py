@@ -148,8 +148,8 @@ def test_shards_of_keys_add_up_to_the_whole(target):
         )
         part, _ = views.forward(shard, options, needs)
         out = out + part.out * (part.lse - outside.lse).exp().mT[..., None]
-        dq = dq + views.backward(shard, options, outside, dout[1:, 10:, 2:], "unfused", needs).dq
-    torch.testing.assert_close((out, dq), (outside.out, expected.dq[1:, 10:, 2:]))
+        dq = dq + views.backward(shard, options, outside, dout[1:, 10:, 2:], "unfused", needs).q
+    torch.testing.assert_close((out, dq), (outside.out, expected.q[1:, 10:, 2:]))
 
 
 @pytest.mark.parametrize("q_format", ["bshd", "sbhd", "thd"])

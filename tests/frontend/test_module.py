@@ -130,20 +130,6 @@ def test_constructor_names_a_bad_argument(name, value):
 
 
 @pytest.mark.parametrize(
-    "name",
-    [
-        "score_mod",
-        "score_mod_bprop",
-        "score_mod_tensors",
-        "score_mod_bprop_tensors",
-    ],
-)
-def test_missing_feature_is_an_error(qkv, name):
-    with pytest.raises(ValueError, match=f"^{name} is set"):
-        DotProductAttention(4, 8)(*qkv, **{name: True})
-
-
-@pytest.mark.parametrize(
     ("name", "changes"),
     [
         ("kv_channels", {"kv_channels": (8, 16)}),

@@ -51,6 +51,7 @@ def check_arguments(
     k_descale: Any = None,
     v_descale: Any = None,
     captured: Sequence[Tensor] = (),
+    captured_broadcast: bool = False,
     qkv_interleave_dim: Any = -3,
     max_seqlen_q: Any = None,
     max_seqlen_kv: Any = None,
@@ -61,7 +62,8 @@ def check_arguments(
 ) -> Checked:
     """Takes the keywords of `te_attn.attention`, and a few private ones.
 
-    A `score_fn` comes traced, as `score_function` and the tensors that it has `captured`.
+    A `score_fn` comes traced, as `score_function` and the tensors that it has `captured`. Those
+    of a `score_mod` must broadcast against the scores.
     With a `page_table`, which must be valid, keys and values are [pages, page size, heads, d]. A
     bias or mask spans the keys of `shards` context-parallel ranks. A key-value cache for
     `cached_sequences` will give the lengths later.
@@ -113,6 +115,10 @@ def check_arguments(
     if not cached_sequences:  # or else the cache checks them against its lengths
         scores.check_broadcasts("attention_mask", mask, whole)
         scores.check_broadcasts("core_attention_bias", bias, whole)
+        all_scores = (sizes.batch, sizes.heads, sizes.seq_q * shards, sizes.seq_kv * shards)
+        for each in captured if captured_broadcast else ():
+            scores.check_broadcasts("a tensor of score_mod's", each, all_scores)
+    scores.check_captured(captured, q.device)
     operands = Operands(
         q=q,
         k=k,

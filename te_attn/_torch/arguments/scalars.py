@@ -48,6 +48,15 @@ def is_known(condition: Any) -> bool:
     return guard_or_false(condition)
 
 
+def is_symbolic(number: Any) -> bool:
+    """Whether a traced graph takes it as an input. torch.compile shows it as a plain number."""
+    if not torch.compiler.is_compiling():
+        return isinstance(number, (torch.SymInt, torch.SymFloat))
+    from torch.fx.experimental.symbolic_shapes import has_static_value  # slow to import
+
+    return not has_static_value(number)
+
+
 def real(name: str, value: Any, low: float, high: float, expected: str) -> float:
     """A number in [low, high). A bool is refused, as a sign of arguments out of order."""
     if isinstance(value, bool) or not isinstance(value, (float, int, numbers.Real)):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -135,6 +136,13 @@ def check_broadcasts(name: str, value: PerScore, whole: tuple[int, ...]) -> None
                 f"{name} has shape {list(value.shape)}; expected one that broadcasts to "
                 f"[batch, heads, seq_q, seq_kv] = {list(whole)}"
             )
+
+
+def check_captured(captured: Sequence[Tensor], device: torch.device) -> None:
+    """As in torch's own operations, a single number may stay on the CPU."""
+    for each in captured:
+        is_number = each.is_cpu and each.numel() == 1
+        tensor("a tensor that the score function reads", each, None if is_number else device)
 
 
 def read_slopes(value: object, bias_type: str, sizes: Sizes, device: torch.device) -> Tensor | None:

@@ -89,7 +89,7 @@ def _attend_anew(checked: Checked, key: Any, found: Any, key_axis: int, record: 
         return attend_distributed(attend_checked, operands, options, record)
     needs = gradient_needs(operands)
     if options.score_function:
-        options = library.with_captured_gradients(options, _wanted_gradients(operands))
+        options = library.with_captured_gradients(options, wanted_gradients(operands))
     is_transformed = higher_order.is_transformed(operands)
     if layout.e4m3_inputs(operands) and (is_transformed or any(needs)):
         raise ValueError(
@@ -128,11 +128,11 @@ def max_logit(row_max: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def gradient_needs(operands: Operands) -> Needs:
-    wanted = _wanted_gradients(operands)
+    wanted = wanted_gradients(operands)
     return any(wanted.values()), wanted["bias"]
 
 
-def _wanted_gradients(operands: Operands) -> dict[str, bool]:
+def wanted_gradients(operands: Operands) -> dict[str, bool]:
     tensors, is_enabled = (
         [getattr(operands, name) for name in DIFFERENTIABLE],
         torch.is_grad_enabled(),

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
-from te_attn._core.operands import TABLE, Operands
+from te_attn._core.operands import CAPTURED, TABLE, Operands
 from te_attn._core.options import Options
 from te_attn._torch.op.steps import draw_seed
 
@@ -31,6 +31,7 @@ _AXES = {
     "sink": Axes(heads=-1),
     "slopes": Axes(-2, -1),
     **dict.fromkeys(("q_descale", "k_descale", "v_descale"), Axes(-2, -1)),
+    **dict.fromkeys(CAPTURED, Axes()),  # a score function indexes them by the whole's positions
     "q_padding": Axes(batch=0),
     "kv_padding": Axes(batch=0),
     # These are sliced here, as neighbouring ranks share an entry.

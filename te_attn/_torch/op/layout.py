@@ -81,11 +81,11 @@ def _with_rank(name: str, tensor: Tensor) -> Tensor:
     return tensor
 
 
-def as_operands(inputs: Inputs, options: Options) -> Operands:
-    """Canonical inputs, back in their formats. They are not packed."""
+def as_operands(inputs: Inputs, options: Options, **others: Tensor) -> Operands:
+    """Canonical inputs, back in their formats, and those given by keyword. They are not packed."""
     q, kv = options.q_format, options.kv_format
     return table.flatten(inputs)._replace(
-        q=_as_stored(inputs.q, q), k=_as_stored(inputs.k, kv), v=_as_stored(inputs.v, kv)
+        **others, q=_as_stored(inputs.q, q), k=_as_stored(inputs.k, kv), v=_as_stored(inputs.v, kv)
     )
 
 

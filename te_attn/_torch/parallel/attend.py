@@ -7,14 +7,15 @@ from typing import Any
 
 from torch import Tensor
 
-from te_attn._core.operands import TABLE, Inputs, Operands
+from te_attn._core.operands import CAPTURED, TABLE, Inputs, Operands
 from te_attn._core.options import Options
 from te_attn._torch.arguments.scalars import choice
 from te_attn._torch.internals import never_compiled
 from te_attn._torch.op import layout
-from te_attn._torch.op.attend import attend_checked, gradient_needs
+from te_attn._torch.op.attend import attend_checked, gradient_needs, wanted_gradients
 from te_attn._torch.op.describe import describe_problem
 from te_attn._torch.op.higher_order import is_transformed
+from te_attn._torch.op.library import with_captured_gradients
 from te_attn._torch.op.steps import draw_seed, with_slopes
 from te_attn._torch.parallel.agreement import check_agreement
 from te_attn._torch.parallel.blocks import Blocks
@@ -40,7 +41,9 @@ def attend_sharded(
     """As `attend_checked`, for this rank's tokens, with the max logit of all and no lse."""
     head_group, route = _read_mode(cp_group, comm_type)
     inputs = layout.canonical(with_slopes(operands, options), options)._replace(packed_mask=None)
-    options = options._replace(packing="")
+    given = layout.keyword_operands(operands)
+    captured = {name: given[name] for name in CAPTURED if name in given}
+    options = with_captured_gradients(options._replace(packing=""), wanted_gradients(operands))
     settings, needs = current_settings(options.backend), gradient_needs(operands)
     if settings.check_values:
         check_agreement(inputs, options, comm_type.lower(), read_groups(cp_group))
@@ -60,19 +63,26 @@ def attend_sharded(
         exchange = HeadExchange(head_group, ring_size, inputs, options)
         options, shaped = exchange.options, exchange.scatter(shapes_only=True)
     blocks = Blocks(route.group, shaped, options, match) if ring_size > 1 else None
+    if blocks and blocks.is_shifted and options.score_function:
+        raise ValueError(
+            "a score function is given with a bottom-right diagonal between unequal lengths; "
+            f"expected cp_comm_type 'a2a', as {comm_type!r} moves the positions to align them"
+        )
     calls = [(shaped, options)]
     if blocks:
         calls = [(block.inputs, block.options) for block in blocks.kinds(shaped)]
     for call, own in calls:  # raises if there is no backend for it
-        problem = describe_problem(layout.as_operands(call, own), own, needs, settings)
+        problem = describe_problem(layout.as_operands(call, own, **captured), own, needs, settings)
         choose(problem, inputs.q.device, settings)
 
     if exchange:
         inputs = exchange.scatter()
     if blocks:
-        out, max_logit = attend_blockwise(inputs, blocks, route, record)
+        out, max_logit = attend_blockwise(inputs, blocks, route, record, **captured)
     else:
-        out, _, max_logit = attend_checked(layout.as_operands(inputs, options), options, record)
+        out, _, max_logit = attend_checked(
+            layout.as_operands(inputs, options, **captured), options, record
+        )
         out = layout.split_heads(out, inputs, options.q_format)
     if exchange:
         out, max_logit = exchange.collect(out, max_logit)
@@ -114,7 +124,7 @@ def _refuse_unsupported(
             "attention_mask was made from a BlockMask, and cp_group is set; expected a tensor, "
             "or a score_fn that hides the same scores"
         )
-    for name in layout.keyword_operands(operands):  # nothing here would shard it
+    for name in layout.keyword_operands(operands).keys() - CAPTURED:  # nothing here would shard it
         raise ValueError(f"cp_group is set; expected None with {TABLE[name].feature}")
     if is_transformed(operands):
         raise ValueError("cp_group is set; expected None under torch.func and in forward mode")

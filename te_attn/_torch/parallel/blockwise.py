@@ -19,7 +19,7 @@ from te_attn._torch.selection.record import Record
 
 
 def attend_blockwise(
-    inputs: Inputs, blocks: Blocks, route: Ring | AllGather, record: Record
+    inputs: Inputs, blocks: Blocks, route: Ring | AllGather, record: Record, **captured: Tensor
 ) -> tuple[Tensor, Tensor | None]:
     """The canonical output, and the max logit over all ranks."""
 
@@ -34,7 +34,7 @@ def attend_blockwise(
         keys = halves_apart(inputs.k, inputs.kv_rows)
         k, v = (tensor.index_select(1, keys) for tensor in (inputs.k, inputs.v))
         inputs = inputs._replace(q=inputs.q.index_select(1, queries), k=k, v=v)
-    tensors = flatten(inputs)
+    tensors = flatten(inputs)._replace(**captured)
     out, largest = _Blockwise.apply((blocks, route, record, gradient_needs(tensors)), *tensors)
     return out.index_select(1, order.inverse(queries)) if blocks.packed else out, largest
 
@@ -45,12 +45,14 @@ class _Blockwise(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: Any, *tensors: Tensor | None) -> tuple[Tensor, Tensor | None]:
         blocks, route, record, needs = call
-        inputs = nest(tensors)
+        inputs, captured = nest(tensors), layout.keyword_operands(tensors)
         merges: dict[int, Merge] = {}
         backends = []
         for source, shard in route.shards(shard_of(inputs)):
             for block in blocks.against(inputs, source, shard):
-                outputs, record.latest = views.forward(block.inputs, block.options, needs)
+                outputs, record.latest = views.forward(
+                    block.inputs, block.options, needs, **captured
+                )
                 backends.append(record.latest.backend)
                 if block.q_half in merges:
                     merges[block.q_half].add(outputs)
@@ -86,13 +88,12 @@ class _Blockwise(torch.autograd.Function):
         _, needs_bias_grad = needs
         out, early_lse, early_residual, late_lse, late_residual, *tensors = ctx.saved_tensors
         statistics = (early_lse, early_residual), (late_lse, late_residual)
-        inputs = nest(tensors)
-        wanted = (inputs.q, inputs.bias if needs_bias_grad else None, inputs.sink)
-        dq, dbias, dsink = (None if like is None else wide_zeros(like) for like in wanted)
+        inputs, captured = nest(tensors), layout.keyword_operands(tensors)
+        dq, dbias = wide_zeros(inputs.q), wide_zeros(inputs.bias) if needs_bias_grad else None
+        shared: dict[str, Tensor] = {}  # the gradients of what every block reads whole
         backends = iter(ctx.backends)
 
         def steps() -> Iterator[tuple[int, Shares]]:
-            assert dq is not None
             for source, shard in route.shards(shard_of(inputs)):
                 shares = []
                 for block in blocks.against(inputs, source, shard):
@@ -100,16 +101,19 @@ class _Blockwise(torch.autograd.Function):
                     whole = Outputs(half(out, block.q_half), lse, residual)
                     upstream, backend = half(dout, block.q_half), next(backends)
                     found = views.backward(
-                        block.inputs, block.options, whole, upstream, backend, needs
+                        block.inputs, block.options, whole, upstream, backend, needs, **captured
                     )
-                    half(dq, block.q_half).add_(found.dq)
-                    shares.append((block.kv_half, found.dk, found.dv))
+                    half(dq, block.q_half).add_(found.q)
+                    shares.append((block.kv_half, found.k, found.v))
                     if dbias is not None:
-                        blocks.scores_of(dbias, block.q_half, block.kv_chunk).add_(found.dbias)
-                    if dsink is not None and found.dsink is not None:
-                        dsink.add_(found.dsink)
+                        blocks.scores_of(dbias, block.q_half, block.kv_chunk).add_(found.bias)
+                    for name in ("sink", *captured):
+                        if (term := getattr(found, name)) is not None:
+                            shared[name] = (
+                                shared[name] if name in shared else wide_zeros(term)
+                            ).add_(term)
                 yield source, shares
 
         # Autograd rounds each of these to its input's dtype.
         dk, dv = route.sums(steps(), inputs.k, inputs.v)
-        return None, *Operands(q=dq, k=dk, v=dv, bias=dbias, sink=dsink)
+        return None, *Operands(q=dq, k=dk, v=dv, bias=dbias, **shared)

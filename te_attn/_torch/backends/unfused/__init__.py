@@ -13,16 +13,9 @@ from te_attn._torch.backends.unfused.passes import Backward, Forward
 
 
 class UnfusedBackend(UnfusedCapabilities, Backend):
-    def forward(
-        self,
-        problem: Problem,
-        inputs: Inputs,
-        outputs: Outputs,
-        out_residual: Tensor | None = None,
-        **descales: Tensor,
-    ) -> None:
+    def forward(self, problem: Problem, inputs: Inputs, outputs: Outputs, **others: Tensor) -> None:
         with torch.no_grad(), torch.autocast(inputs.q.device.type, enabled=False):
-            Forward(problem, inputs, outputs, out_residual).run(**descales)
+            Forward(problem, inputs, outputs, others).run()
 
     def backward(
         self,
@@ -32,7 +25,7 @@ class UnfusedBackend(UnfusedCapabilities, Backend):
         dout: Tensor,
         dlse: Tensor | None,
         gradients: Gradients,
-        out_residual: Tensor | None = None,
+        **others: Tensor,
     ) -> None:
         with torch.no_grad(), torch.autocast(inputs.q.device.type, enabled=False):
-            Backward(problem, inputs, outputs, out_residual).run(dout, dlse, gradients)
+            Backward(problem, inputs, outputs, others).run(dout, dlse, gradients)

@@ -6,21 +6,25 @@ It holds every score, and pads packed sequences to the longest.
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from te_attn._core.operands import Inputs, Rows
 from te_attn._core.options import Options
+from te_attn._core.score.program import ScoreFunction
 from te_attn._torch.backends.unfused.dropout import kept_scores
 from te_attn._torch.backends.unfused.passes import rounds_float32_products
 from te_attn._torch.block_mask import hidden_scores
+from te_attn._torch.score.evaluate import evaluate
 
 
 class _Side(NamedTuple):
     real: Tensor  # [batch, rows]
     positions: Tensor  # [batch, rows], counted from the corner that aligns the two sides
+    indices: Tensor  # the same, counted from the start
     storage: Tensor | None  # [batch, rows]: where each lies in a packed buffer
 
     def take(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
@@ -51,13 +55,15 @@ def _side(
         if is_packed:
             starts = rows.cu_seqlens if rows.starts is None else rows.starts
             storage = (starts[:batch, None] + index).clamp(0, stored - 1)
-    positions = index if rows.offsets is None else index + rows.offsets[:, None]
+    positions = indices = index if rows.offsets is None else index + rows.offsets[:, None]
     if from_end and length:
         positions = positions - ((index + 1) * real).amax(1, keepdim=True)
-    return _Side(real, positions, storage)
+    return _Side(real, positions, indices, storage)
 
 
-def composite_attention(inputs: Inputs, options: Options) -> tuple[Tensor, Tensor, Tensor]:
+def composite_attention(
+    inputs: Inputs, options: Options, **captured: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
     """The output, lse and row maxima."""
     q, k, v, q_rows, kv_rows = inputs.q, inputs.k, inputs.v, inputs.q_rows, inputs.kv_rows
     if inputs.page_table is not None:
@@ -74,12 +80,18 @@ def composite_attention(inputs: Inputs, options: Options) -> tuple[Tensor, Tenso
     k, v = (keys.take(x, dtype).repeat_interleave(q.shape[2] // x.shape[2], 1) for x in (k, v))
 
     with torch.autocast("cuda" if q.is_cuda else "cpu", enabled=False):
-        scores = _scores(queries.take(q, dtype) @ k.mT, inputs, options, distance)
+        products = queries.take(q, dtype) @ k.mT
         mask = inputs.mask
         if inputs.mask_blocks is not None:
-            mask = hidden_scores(inputs.mask_blocks, inputs.mask_bits, *scores.shape[2:])
+            mask = hidden_scores(inputs.mask_blocks, inputs.mask_bits, *products.shape[2:])
         visible = in_window if mask is None else in_window & ~mask
-        scores = torch.where(visible, scores, -math.inf)
+        scale = q.shape[3] ** -0.5 if options.scale is None else options.scale
+        scores = products * scale
+        if options.softcap:
+            scores = options.softcap * torch.tanh(scores / options.softcap)
+        if options.score_function:
+            scores = _modified(scores, visible, options, queries, keys, [*captured.values()])
+        scores = torch.where(visible, _biased(scores, inputs, options, scale, distance), -math.inf)
         probs, lse, row_max = _softmax(scores, inputs.sink, queries.real[:, None, :, None])
         if options.dropout:
             pattern = (scores.shape, options.dropout, options.head_offset, options.batch_offset)
@@ -90,11 +102,37 @@ def composite_attention(inputs: Inputs, options: Options) -> tuple[Tensor, Tenso
     return out, lse.to(stated), row_max.to(stated)
 
 
-def _scores(products: Tensor, inputs: Inputs, options: Options, distance: Tensor) -> Tensor:
-    scale = inputs.q.shape[3] ** -0.5 if options.scale is None else options.scale
-    scores = products * scale
-    if options.softcap:
-        scores = options.softcap * torch.tanh(scores / options.softcap)
+def _modified(
+    scores: Tensor, visible: Tensor, options: Options, queries: _Side, keys: _Side, captured: Any
+) -> Tensor:
+    function = ScoreFunction.from_text(options.score_function or "")
+    if function.program.gradient is not None:
+        raise ValueError(
+            "score_mod_bprop is set; expected None under torch.func and for a second derivative"
+        )
+
+    def where_visible(values: Tensor) -> Tensor:
+        """A derivative may be NaN elsewhere."""
+        return torch.where(visible, values, values.detach())
+
+    batch, heads = (torch.arange(size, device=scores.device) for size in scores.shape[:2])
+    arguments = {
+        "score": where_visible(scores),
+        "batch": batch.view(-1, 1, 1, 1) + options.batch_offset,
+        "head": heads.view(-1, 1, 1) + options.head_offset,
+        "q_index": queries.indices[:, None, :, None],
+        "kv_index": keys.indices[:, None, None],
+    }
+
+    def load(slot: int, indices: Sequence[Tensor]) -> Tensor:
+        return where_visible(captured[slot][tuple(indices)])
+
+    return evaluate(function, function.program.result, arguments, captured, load).expand_as(scores)
+
+
+def _biased(
+    scores: Tensor, inputs: Inputs, options: Options, scale: float, distance: Tensor
+) -> Tensor:
     if inputs.bias is not None:
         bias = inputs.bias.to(scores.dtype)
         scores = scores + (bias * scale if options.bias_type == "pre_scale_bias" else bias)

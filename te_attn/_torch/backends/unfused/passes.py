@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from torch import Tensor
 from te_attn._core.extension import native, part
 from te_attn._core.operands import Gradients, Inputs, Outputs
 from te_attn._core.problem import Problem
+from te_attn._torch.backends.unfused.score_function import AfterScoreFunction, ScoreBlocks
 from te_attn._torch.backends.unfused.tiling import Group, Tiling, add_rows
 from te_attn._torch.devices import current_stream
 from te_attn._torch.internals import constant_when_compiled
@@ -24,10 +25,11 @@ class Pass:
     """What the two directions share."""
 
     def __init__(
-        self, problem: Problem, inputs: Inputs, outputs: Outputs, out_residual: Tensor | None
+        self, problem: Problem, inputs: Inputs, outputs: Outputs, others: Mapping[str, Tensor]
     ) -> None:
+        """`others` are the tensors that a backend gets by keyword."""
         self.problem, self.inputs, self.outputs = problem, inputs, outputs
-        self.out_residual = out_residual
+        self.others, self.out_residual = others, others.get("out_residual")
         q = inputs.q
         self.real = outputs.lse.dtype  # of scores and sums; `operand` is that of a product's inputs
         rounds_operands = q.is_cuda and _WIDE_PRODUCTS and not problem.precise
@@ -37,6 +39,10 @@ class Pass:
         self.stream = current_stream(q)
         self.spans = measure_spans(problem, inputs)
         self.tiling = Tiling(problem, inputs, self.spans)
+        self.native, self.score_blocks = native(problem), None
+        if problem.score_function:
+            self.native = part("Problem")(AfterScoreFunction(problem))
+            self.score_blocks = ScoreBlocks(problem, self.spans, others)
 
     def product(self, left: Tensor, right: Tensor) -> Tensor:
         """Of two [tiles, heads, m, n] tensors, in the statistics' dtype."""
@@ -55,17 +61,21 @@ class Pass:
     def by_head(self, tensor: Tensor) -> Tensor:
         return _with_heads(tensor, self.problem.heads)
 
+    def descaled(self, products: Tensor, group: Group, *names: str) -> Tensor:
+        """In place. `products` is [tiles, key heads, m, n]."""
+        for name in names:
+            if (descale := self.others.get(name)) is not None:
+                by_tile = descale if len(descale) == 1 else descale[group.sequences]
+                products *= by_tile[..., None, None]
+        return products
+
     def softmax_step(
-        self,
-        group: Group,
-        rows: range,
-        keys: range,
-        q: Tensor,
-        k: Tensor,
-        descales: Sequence[Tensor | None] = (),
+        self, group: Group, rows: range, keys: range, q: Tensor, k: Tensor
     ) -> tuple[Any, Tensor]:
         """The compiled step over q.k, ready to run, and the probabilities that it will fill."""
-        scores = self.by_head(_descaled(self.product(q, k.mT), group, descales))
+        scores = self.by_head(self.descaled(self.product(q, k.mT), group, "q_descale", "k_descale"))
+        if self.score_blocks:
+            scores = self.score_blocks.apply(scores, group, rows, keys)
         probs = torch.empty_like(scores, dtype=self.operand)
         if isinstance(group.sequences, slice):
             placement, origin = None, (group.sequences.start, rows.start, keys.start)
@@ -73,17 +83,12 @@ class Pass:
             assert group.first_rows is not None
             placement = torch.stack((group.sequences, group.first_rows), dim=1).int()
             origin = (0, 0, keys.start)
-        call = native(self.problem), self.inputs, self.outputs, self.spans
+        call = self.native, self.inputs, self.outputs, self.spans
         return part("unfused").Step(*call, placement, origin, scores, probs), probs
 
 
 class Forward(Pass):
-    def run(
-        self,
-        q_descale: Tensor | None = None,
-        k_descale: Tensor | None = None,
-        v_descale: Tensor | None = None,
-    ) -> None:
+    def run(self) -> None:
         inputs, outputs, tiling = self.inputs, self.outputs, self.tiling
         outputs.lse.fill_(-math.inf)
         if outputs.row_max is not None:
@@ -100,12 +105,10 @@ class Forward(Pass):
             for rows, keys in group.steps:
                 queries = tiling.q.pick(group.sequences, rows, group.first_rows)
                 q = self.by_kv_head(queries.take(inputs.q, self.operand))
-                step, probs = self.softmax_step(
-                    group, rows, keys, q, _cut(k, keys), (q_descale, k_descale)
-                )
+                step, probs = self.softmax_step(group, rows, keys, q, _cut(k, keys))
                 step.run(self.stream, torch.get_num_threads())
                 values = self.product(self.by_kv_head(probs), _cut(v, keys))
-                queries.put(out, self.by_head(_descaled(values, group, [v_descale])))
+                queries.put(out, self.by_head(self.descaled(values, group, "v_descale")))
         outputs.out.copy_(out)
         if self.out_residual is not None:
             self.out_residual.copy_(out.sub_(outputs.out))
@@ -129,6 +132,8 @@ class Backward(Pass):
         gradients.dq.copy_(self.dq)
         gradients.dk.copy_(self.dk)
         gradients.dv.copy_(self.dv)
+        if self.score_blocks:
+            self.score_blocks.finish()
         if self.dbias is not None:
             gradients.dbias.copy_(self.dbias.mul_(self.problem.bias_scale))
 
@@ -156,6 +161,8 @@ class Backward(Pass):
         dscores = self.by_kv_head(torch.empty_like(probs))
         step.make_backward(self.dlse, dprobs, dscores, delta)
         step.run(self.stream, torch.get_num_threads())
+        if self.score_blocks:
+            self.by_head(dscores).copy_(self.score_blocks.pull_back(dprobs))
 
         queries.put(self.dq, self.by_head(self.product(dscores, k)))
         dk += self.product(dscores.mT, q)
@@ -200,15 +207,6 @@ def _add_to_bias(
     head = torch.arange(heads, device=block.device)[:, None]
     index = (entry[:, None] * heads + head) * bias_rows + row[:, None] % bias_rows
     add_rows(dbias.view(-1, dbias.shape[3]), index.flatten(), block.flatten(0, 2), in_order)
-
-
-def _descaled(products: Tensor, group: Group, descales: Sequence[Tensor | None]) -> Tensor:
-    """In place. `products` is [tiles, key heads, m, n]."""
-    for descale in descales:
-        if descale is not None:
-            by_tile = descale if len(descale) == 1 else descale[group.sequences]
-            products *= by_tile[..., None, None]
-    return products
 
 
 def _with_heads(tensor: Tensor, heads: int) -> Tensor:

@@ -132,6 +132,8 @@ class Tiling:
     def __init__(self, problem: Problem, inputs: Inputs, spans: Tensor) -> None:
         self.problem, self.spans = problem, spans
         self.budget = BUDGET[spans.device.type]
+        if problem.score_function:  # its derivative may keep a block for each of its steps
+            self.budget //= max(1, len(problem.score_function.program.steps) // 4)
         packed_q, packed_kv = problem.q_format == "thd", problem.kv_format == "thd"
         gathers_kv = packed_q or packed_kv or inputs.page_table is not None
         self.q = Side(inputs.q, inputs.q_rows, spans[:, 0], packed_q, packed_q)
