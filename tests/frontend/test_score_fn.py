@@ -34,7 +34,9 @@ def attend(q, k, v, score_fn, **keywords):
 
 SPELLINGS = {
     "reflected": lambda t: (
-        lambda s, b, h, q, k: t[0, 0] * s + t[1, 1] / (2 + s.sin()) - t[2, 2] ** 2 - s / 3
+        lambda s, b, h, q, k: (
+            t[0, 0] * s + t[1, 1] / (2 + s.sin()) - t[2, 2] ** 2 * (1 - t[2, 3]) ** k
+        )
     ),
     "tensor first": lambda t: lambda s, b, h, q, k: torch.where(t[0, 0] < s, s, t[0, 1] - s),
     "compared": lambda t: (

@@ -44,9 +44,9 @@ class Tape:
             if is_passed_by_value and operand.numel() == 1 and _may_read(operand):
                 return cast(self, operand.item(), operand.dtype)
             return Slice(self, operand, [None] * operand.dim())
-        if hasattr(operand, "dtype") and getattr(operand, "shape", None) == ():  # NumPy's scalars
-            operand = operand.item()
         if not isinstance(operand, (int, float, torch.SymInt, torch.SymFloat)):
+            if getattr(operand, "shape", None) == ():  # NumPy's scalars
+                return self.value_of(operand.item())
             raise TypeError(
                 f"the score function uses a {type(operand).__name__} as a value; "
                 "expected a number, or an element of a tensor"
@@ -191,6 +191,9 @@ class Slice(Value):
         return self.tape.load(self.tensor, [0 if each is None else each for each in self.indices])
 
 
+_WRAPPED = {each for each in vars(Tensor).values() if hasattr(each, "__wrapped__")}
+
+
 class TupleIndexing(TorchFunctionMode):
     """torch.compile does not look inside a tuple of indices for `Value.__torch_function__`."""
 
@@ -199,7 +202,8 @@ class TupleIndexing(TorchFunctionMode):
             for index in args[1]:
                 if isinstance(index, Value):
                     return index.tape.index(*args)
-        return func(*args, **(kwargs or {}))
+        # torch writes a few operators in Python, and cannot trace their search for overrides.
+        return (func.__wrapped__ if func in _WRAPPED else func)(*args, **(kwargs or {}))
 
 
 def _operator(name: str) -> Callable[..., Any]:
