@@ -16,7 +16,12 @@ from te_attn.jax._call import Arrays, statistics_dtype
 
 _DTYPES = ("bfloat16", "float16", "float32", "float64")
 _WIDEST_WINDOW = 1 << 29  # as good as unbounded, and safe to add positions to
-_KINDS = {"floating-point": jnp.floating, "integer": jnp.integer, "bool": jnp.bool_}
+_KINDS: dict[str, Any] = {
+    "floating-point": "real floating",
+    "integer": "integral",
+    "real": ("real floating", "integral"),
+    "bool": "bool",
+}
 
 
 def flag(name: str, value: object) -> bool:
@@ -55,8 +60,8 @@ def array(name: str, value: Any, kind: str) -> Array:
         found = None
     if found is None:
         raise TypeError(f"{name} is of type {type(value).__name__}; expected an array")
-    if not jnp.issubdtype(found.dtype, _KINDS[kind]):
-        raise TypeError(f"{name} has dtype {found.dtype}; expected a {kind} one")
+    if not jnp.isdtype(found.dtype, _KINDS[kind]):
+        raise TypeError(f"{name} has dtype {found.dtype}; expected one that is {kind}")
     return found
 
 
@@ -101,7 +106,7 @@ def per_score(name: str, value: Array, arrays: Arrays) -> Array:
 
 def bias(value: Any, arrays: Arrays) -> Array:
     """In the inputs' dtype if it has that, and otherwise in that of the scores."""
-    found, dtype = array("bias", value, "floating-point"), arrays["q"].dtype
+    found, dtype = array("bias", value, "real"), arrays["q"].dtype
     found = found if found.dtype == dtype else found.astype(statistics_dtype(dtype))
     return per_score("bias", found, arrays)
 

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from te_attn._core.options import Options
 from te_attn._core.rules.flash_plan import Switches
@@ -103,11 +103,3 @@ def result_type(name: str, arrays: Mapping[str, Any]) -> tuple[tuple[int, ...], 
         return (*batch, rows, heads, arrays["v"].shape[-1]), q.dtype
     operand = arrays[name.removeprefix("d")]
     return operand.shape, operand.dtype
-
-
-def split_rounding(out: Array, dtype: Any) -> Arrays:
-    """An exact output as `out` and `out_residual`."""
-    limits = jnp.finfo(dtype)
-    # XLA may skip a cast that is cast back, but never this.
-    kept = lax.reduce_precision(out, jnp.finfo(out.dtype).nexp, limits.nmant)
-    return {"out": out.astype(dtype), "out_residual": lax.stop_gradient(out - kept).astype(dtype)}

@@ -23,8 +23,7 @@ def resolve(arrays: Arrays, call: Call) -> tuple[Arrays, Array | None]:
         for side in _SIDES:
             arrays.setdefault(f"{side}_lengths", jnp.full_like(given[0], rows[side]))
     if "q_starts" in arrays:
-        for side in _SIDES:
-            arrays |= _put_in_order(arrays, side, rows[side])
+        is_valid = _put_in_order(arrays, "q", rows["q"]) & _put_in_order(arrays, "kv", rows["kv"])
     elif "q_ids" in arrays:
         is_packed = packed_count(arrays, call)
         q_ids, kv_ids = arrays.pop("q_ids"), arrays.pop("kv_ids")
@@ -44,14 +43,19 @@ def packed_count(arrays: Arrays, call: Call) -> int:
     return call.max_segments if "q_ids" in arrays and not {"bias", "mask"} & arrays.keys() else 0
 
 
-def _put_in_order(arrays: Arrays, side: str, rows: int) -> Arrays:
-    """An unused sequence, which has no length or a negative start, moves up to the next."""
+def _put_in_order(arrays: Arrays, side: str, rows: int) -> Array:
+    """Moves each unused sequence up to the next, and says where the others fit one after another.
+
+    An unused one has no length, or a negative start.
+    """
     starts, lengths = arrays[f"{side}_starts"], arrays[f"{side}_lengths"]
     is_used = (starts >= 0) & (lengths > 0)
-    starts = jnp.where(is_used, jnp.minimum(starts, rows), rows)
-    starts = lax.cummin(starts, starts.ndim - 1, reverse=True)
-    ends = jnp.concatenate([starts[..., 1:], jnp.full_like(starts[..., :1], rows)], axis=-1)
-    return {f"{side}_starts": starts, f"{side}_lengths": jnp.clip(lengths, 0, ends - starts)}
+    ordered = jnp.where(is_used, jnp.minimum(starts, rows), rows)
+    ordered = lax.cummin(ordered, starts.ndim - 1, reverse=True)
+    ends = jnp.concatenate([ordered[..., 1:], jnp.full_like(ordered[..., :1], rows)], axis=-1)
+    arrays[f"{side}_starts"] = ordered
+    arrays[f"{side}_lengths"] = jnp.clip(lengths, 0, ends - ordered)
+    return (~is_used | (lengths <= ends - starts)).all(-1)
 
 
 def _whole(ids: Array, call: Call) -> Array:
@@ -72,7 +76,8 @@ def _pack(arrays: Arrays, q_ids: Array, kv_ids: Array, call: Call) -> Array:
         arrays[f"{side}_starts"], arrays[f"{side}_lengths"] = starts, lengths
         labels.append(label)
         are_valid.append(is_valid)
-    return are_valid[0] & are_valid[1] & (labels[0] == labels[1]).all(-1)
+    are_paired = (labels[0] == labels[1]) | (labels[0] == 0) | (labels[1] == 0)  # 0 if unused
+    return are_valid[0] & are_valid[1] & are_paired.all(-1)
 
 
 def _find_runs(ids: Array, call: Call) -> tuple[Array, Array, Array, Array]:

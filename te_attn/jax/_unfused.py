@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from te_attn.jax import _dropout
-from te_attn.jax._call import Arrays, Call, Pass, split_rounding, statistics_dtype
+from te_attn.jax._call import Arrays, Call, Pass, statistics_dtype
 
 
 def run(step: Pass, arrays: Arrays) -> Arrays:
@@ -60,6 +60,12 @@ def _finite(maxima: Array) -> Array:
     return jnp.where(maxima == -jnp.inf, 0, maxima)
 
 
+def _split_rounding(out: Array, dtype: Any) -> Arrays:
+    # XLA may skip a cast that is cast back, and the backward would then add the residual twice.
+    kept = lax.reduce_precision(out, jnp.finfo(out.dtype).nexp, jnp.finfo(dtype).nmant)
+    return {"out": kept.astype(dtype), "out_residual": lax.stop_gradient(out - kept).astype(dtype)}
+
+
 class _Attention:
     """Scores are [*batch, heads, queries, keys], and a row's statistics keep the last axis."""
 
@@ -92,7 +98,7 @@ class _Attention:
         lse = top + log_total
         residual = jnp.where(lse == -jnp.inf, 0, (_finite(top) - _finite(lse)) + log_total)
         statistics = {"lse": lse, "lse_residual": lax.stop_gradient(residual), "row_max": row_max}
-        return split_rounding(out, self.dtype) | {n: x[..., 0] for n, x in statistics.items()}
+        return _split_rounding(out, self.dtype) | {n: x[..., 0] for n, x in statistics.items()}
 
     def softmax(self) -> tuple[Array, Array, Array, Array]:
         """The probabilities, the two terms of the log-sum-exp, and the largest scores."""

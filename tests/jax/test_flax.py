@@ -114,6 +114,19 @@ def test_the_module_reads_each_description_of_sequences(layout, described):
     assert_same_function(lambda *x: attend(*x, described, **fields), theirs, *qkv(2, rows=8))
 
 
+def test_sequences_that_overlap_or_do_not_pair_give_nan():
+    def are_finite(described):
+        fields = {"attn_mask_type": "padding", "qkv_layout": "thd_thd_thd"}
+        run = jax.jit(partial(attend, max_segments_per_seq=2, **fields))
+        return np.isfinite(run(*qkv(3, rows=4), described)).all((1, 2, 3)).tolist()
+
+    lengths, starts = np.full((3, 2), 2), np.array([[0, 2, -1], [0, 1, -1], [2, 0, -1]])
+    by_offsets = SequenceDescriptor.from_seqlens_and_offsets(lengths, starts)
+    ids = np.array([[1, 1, 2, 2]] * 3), np.array([[1, 1, 0, 0], [2, 2, 1, 1], [2, 2, 0, 0]])
+    by_ids = SequenceDescriptor.from_segment_ids_and_pos(ids)
+    assert are_finite(by_offsets) == are_finite(by_ids) == [True, False, False]
+
+
 def test_a_mask_sets_the_corner_as_lengths_do():
     lengths = np.array([3, 5]), np.array([8, 6])
     real = [np.arange(rows) < each[:, None] for rows, each in zip((5, 8), lengths, strict=True)]

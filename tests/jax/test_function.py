@@ -149,7 +149,7 @@ Q, K, V = qkv(2)
         ({"key": K[:, :, :0]}, ValueError, "some heads"),
         ({"value": V[:, :9]}, ValueError, "value has shape"),
         ({"value": V.astype("float16")}, TypeError, "float32, float32 and float16"),
-        ({"mask": np.ones((16, 16), "f")}, TypeError, "mask has dtype float32; expected a bool"),
+        ({"mask": np.ones((16, 16), "f")}, TypeError, "mask has dtype float32; .* is bool"),
         ({"mask": np.ones((2, 16, 16), bool)}, ValueError, r"broadcasts to \(2, 4, 16, 16\)"),
         ({"bias": np.ones((1,) * 5)}, ValueError, "bias has shape"),
         ({"bias": np.ones(1), "alibi_slopes": np.ones(4)}, ValueError, "both given"),

@@ -8,9 +8,17 @@ import numpy as np
 import pytest
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
-from jax_tools import assert_close, normal, qkv, with_gradients
+from jax_tools import assert_close, in_float32, normal, qkv, with_gradients
 
-from te_attn.jax import dot_product_attention, from_balanced_order, to_balanced_order
+from te_attn._core.options import Options
+from te_attn.jax import (
+    _primitives,
+    _ring,
+    dot_product_attention,
+    from_balanced_order,
+    to_balanced_order,
+)
+from te_attn.jax._call import Call, Pass, Ring
 
 DROPOUT = {"dropout_rate": 0.25, "dropout_rng": np.array([0, 7], np.uint32)}
 BY_BATCH_AND_HEAD = P("data", None, "model")
@@ -139,6 +147,32 @@ def test_a_balanced_ring_beside_sharded_heads():
     )
     expected = jax.jit(with_gradients(partial(attend, segment_ids=IDS)))(*arrays)
     assert_close(results, reorder(expected))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("window", [(-1, 0), (-1, -1)], ids=["causal", "full"])
+def test_a_ring_of_gpu_kernels(window):
+    """One GPU stands for two: a mapped axis has the same collectives as a mesh's."""
+    call, ring = Call(Options(scale=0.125, window=window)), Ring("cp", 2, True, True)
+
+    def on_device(q, k, v):
+        def run(primitive, results, arrays):
+            step = Pass(call, (), results, frozenset("qkv"))
+            return _ring.run(step, ring, partial(_primitives._bind, primitive), arrays)
+
+        arrays = {"q": q, "k": k, "v": v}
+        arrays |= run(_primitives.forward_p, ("out", "lse", "lse_residual"), arrays)
+        arrays["dout"] = jnp.cos(3 * arrays["out"] + 1)
+        gradients = run(_primitives.backward_p, ("dq", "dk", "dv"), arrays)
+        return arrays["out"], tuple(gradients.values())
+
+    arrays = qkv(2, rows=512, size=64, dtype=jnp.bfloat16)
+    whole = partial(jax.nn.dot_product_attention, is_causal=window[1] == 0)
+    spread = partial(jax.tree.map, lambda x: to_balanced_order(x, 2).reshape(2, 2, 256, -1, 64))
+    assert_close(
+        jax.jit(lambda *x: jax.vmap(on_device, 1, 1, "cp")(*spread(x)))(*arrays),
+        jax.jit(lambda *x: spread(in_float32(with_gradients(whole))(*x)))(*arrays),
+    )
 
 
 def test_the_balanced_order():
