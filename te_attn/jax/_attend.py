@@ -24,13 +24,14 @@ settings.followers.append(jax.make_user_context())
 def attend(arrays: Arrays, call: Call, dropout_rng: Array | None = None) -> Arrays:
     """`out`, `lse` and, for the max logit, `row_max`. The arrays have been checked."""
     asked = settings.read_settings(settings.override.get() or call.options.backend)
-    if call.ring and asked.batch_invariant:
-        raise ValueError("TE_ATTN_BATCH_INVARIANT is set, and a ring's sums depend on its size")
     options = call.options._replace(
         precise=call.options.precise or asked.precise,
         batch_invariant=asked.batch_invariant,
         deterministic=asked.deterministic,
     )
+    if call.ring and (options.precise or options.batch_invariant):
+        name = "precise" if options.precise else "batch-invariant"
+        raise ValueError(f"ring attention rounds each block's results, so it cannot be {name}")
     call = call._replace(options=options, settings=asked, switches=read_switches())
     return _attend(arrays, dropout_rng, call)
 

@@ -9,15 +9,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from te_attn.jax import _arguments
-from te_attn.jax._call import (
-    AXES,
-    Arrays,
-    Pass,
-    Ring,
-    result_type,
-    split_rounding,
-    statistics_dtype,
-)
+from te_attn.jax._call import AXES, Arrays, Pass, Ring, result_type, statistics_dtype
 
 RunBlock = Callable[[Pass, Arrays], Arrays]
 
@@ -79,7 +71,6 @@ def run(step: Pass, ring: Ring, run_block: RunBlock, arrays: Arrays) -> Arrays:
 
     results = _join(staying) | _join(travelling)
     if "lse" in results:
-        results |= split_rounding(results["out"], arrays["q"].dtype)
         results["lse_residual"] = jnp.zeros_like(results["lse"])
     return {name: results[name].astype(result_type(name, arrays)[1]) for name in step.results}
 
@@ -147,10 +138,7 @@ def _send(chunks: list[Arrays], ring: Ring, distance: int) -> list[Arrays]:
 
 
 def _widened(results: Arrays) -> Arrays:
-    wide = {name: x.astype(statistics_dtype(x.dtype)) for name, x in results.items()}
-    if "out_residual" in wide:
-        wide["out"] += wide.pop("out_residual")
-    return wide
+    return {name: x.astype(statistics_dtype(x.dtype)) for name, x in results.items()}
 
 
 def _add(sums: Arrays, terms: Arrays) -> Arrays:

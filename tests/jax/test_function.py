@@ -120,19 +120,20 @@ def test_dropout_differs_between_keys_sequences_and_heads():
 
 
 @ON_BOTH
-def test_precise_gradients_are_closer_when_keys_share_a_large_part(platform):
+@pytest.mark.parametrize("backend", ["flash", "unfused"])
+def test_precise_gradients_are_closer_when_keys_share_a_large_part(platform, backend):
     q, k, v = qkv(1, rows=256, size=64)
     arrays = [x.astype(jnp.bfloat16) for x in (q, k + 16 * normal(1, 1, 2, 64), v + 4)]
     dout = normal(*q.shape, seed=9, dtype=jnp.bfloat16)
 
     def dq(dtype, **keywords):
-        attend = partial(dot_product_attention, is_causal=True, **keywords)
+        attend = partial(dot_product_attention, is_causal=True, implementation=backend, **keywords)
         gradient = jax.jit(lambda *x: jax.vjp(attend, *x)[1](dout.astype(dtype))[0])
         return np.asarray(gradient(*(x.astype(dtype) for x in arrays)), np.float32)
 
     exact = dq(np.float32)
     usual, precise = (np.linalg.norm(dq(jnp.bfloat16, precise=p) - exact) for p in (False, True))
-    assert precise < usual / 4
+    assert precise < usual / 10
 
 
 Q, K, V = qkv(2)

@@ -188,6 +188,7 @@ def test_the_balanced_order():
     [
         ({"context_parallel_axis": "tp"}, r"is 'tp'; expected one of \('cp',\)"),
         ({"context_parallel_load_balanced": True}, "12 tokens; this ring needs a multiple of 8"),
+        ({"precise": True}, "cannot be precise"),
         ({"bias": normal(12, 12)}, "does not take a bias"),
         ({"segment_ids": np.ones((1, 12), int)}, "without max_segments"),
     ],
