@@ -12,7 +12,9 @@ from typing import Any
 import torch
 
 from te_attn._core import extension
+from te_attn._core.cache_root import cache_root
 from te_attn._core.device import Device
+from te_attn._core.nvrtc import compiler
 from te_attn._core.problem import Problem
 from te_attn._core.rules import BACKENDS
 from te_attn._torch import devices
@@ -63,10 +65,17 @@ def _device(device: Device) -> dict[str, str]:
     if device.kind == "cuda":
         facts["name"] = f"{device.name} ({device}), {device.shared_memory // 1024} KB shared memory"
         facts["cuDNN"] = str(device.cudnn_version or "none")
+        facts["NVRTC"] = _nvrtc(device.arch)
     for name in sorted(BACKENDS):
         refusals = BACKENDS[name].refusals(_ORDINARY_CALL, device)
         facts[name] = f"unavailable, as {refusals[0]}" if refusals else "available"
     return facts
+
+
+def _nvrtc(arch: int) -> str:
+    if reason := compiler.refusal(arch):
+        return f"unavailable, as {reason}"
+    return "{}.{}, with its cache in {}".format(*compiler.version(), cache_root())
 
 
 def _as_text(facts: dict[str, Any], indent: str = "") -> str:

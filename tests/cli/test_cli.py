@@ -10,7 +10,9 @@ import pytest
 
 import te_attn
 from harness import targets
-from te_attn._cli import main
+from te_attn._cli import info, main
+from te_attn._core.device import made_up_device
+from te_attn._core.nvrtc import compiler
 
 PACKAGE_PARENT = Path(te_attn.__file__).parents[1]
 EXAMPLE = Path(__file__).parents[2] / "docs/examples/train_gpt.py"
@@ -33,6 +35,13 @@ def test_info_runs_as_a_module(tmp_path):
     facts = json.loads(python("-m", "te_attn", "info", "--json", cwd=tmp_path))
     assert facts["cpu"]["unfused"] == "available"
     assert "unfused" in facts["build"]["parts"]
+
+
+def test_info_says_whether_a_gpu_has_nvrtc(monkeypatch):
+    gpu = made_up_device("sm90")
+    assert info._device(gpu)["NVRTC"].startswith("unavailable") != compiler.compiles_for(90)
+    monkeypatch.setenv("TE_ATTN_NVRTC", "0")
+    assert info._device(gpu)["NVRTC"] == "unavailable, as TE_ATTN_NVRTC=0"
 
 
 def test_info_shows_our_variables_and_no_others(monkeypatch, capsys):

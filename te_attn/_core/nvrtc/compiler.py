@@ -21,13 +21,22 @@ class Binary(NamedTuple):
 
 
 def compiles_for(arch: int) -> bool:
-    if os.environ.get("TE_ATTN_NVRTC") == "0" or _library() is None or version() < _OLDEST:
-        return False
+    return refusal(arch) is None
+
+
+def refusal(arch: int) -> str | None:
+    """Why no kernel can be compiled for an architecture, or None if one can."""
+    if os.environ.get("TE_ATTN_NVRTC") == "0":
+        return "TE_ATTN_NVRTC=0"
+    if _library() is None:
+        return "its library was not found"
+    if version() < _OLDEST:
+        return "{}.{} is older than {}.{}".format(*version(), *_OLDEST)
     count = c_int()
     _call("GetNumSupportedArchs", byref(count))
     archs = (c_int * count.value)()
     _call("GetSupportedArchs", archs)
-    return arch in archs
+    return None if arch in archs else "{}.{} does not know sm{}".format(*version(), arch)
 
 
 def version() -> tuple[int, int]:
@@ -48,7 +57,8 @@ def compile_kernel(
         failed = _library().nvrtcCompileProgram(program, len(options), _strings(options))
         log = _read("ProgramLog", program).decode(errors="replace").rstrip("\0")
         if failed:
-            raise RuntimeError(f"NVRTC could not compile {kernel}:\n{log}")
+            remedy = "TE_ATTN_NVRTC=0 keeps te_attn to the kernels that were built"
+            raise RuntimeError(f"NVRTC could not compile {kernel}. {remedy}.\n{log}")
         _call("GetLoweredName", program, kernel.encode(), byref(symbol))
         return Binary((symbol.value or b"").decode(), _read("CUBIN", program), log)
     finally:
