@@ -10,6 +10,7 @@ import copy
 import statistics
 import time
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -29,6 +30,16 @@ class Steps(NamedTuple):
 
     sdpa: Callable[[], Tensor]
     te_attn: Callable[[], Tensor]
+    setup: Callable[[], Any] = nullcontext  # for te_attn's step: what a program enters only once
+
+    def run(self, index: int) -> tuple[Tensor, float]:
+        """The result of SDPA's step or of ours, and its milliseconds."""
+        with self.setup() if index else nullcontext():
+            synchronize(DEVICE)
+            start = time.perf_counter()
+            result = (self.te_attn if index else self.sdpa)()
+            synchronize(DEVICE)
+            return result, 1e3 * (time.perf_counter() - start)
 
 
 class DiTBlock(nn.Module):
@@ -66,11 +77,7 @@ def flux_block(tiny: bool, train: bool) -> Steps:
         out = block(hidden, condition)
         return torch.autograd.grad(out, list(block.parameters()), hidden)[0] if train else out
 
-    def patched_step() -> Tensor:
-        with sdpa.patch():
-            return step()
-
-    return Steps(step, patched_step)
+    return Steps(step, step, sdpa.patch)
 
 
 def both_ways(model: Any, step: Callable[[Any], Tensor]) -> Steps:
@@ -154,23 +161,15 @@ MODELS: dict[str, Callable[[bool], Steps]] = {
 }
 
 
-def milliseconds(step: Callable[[], Tensor]) -> float:
-    synchronize(DEVICE)
-    start = time.perf_counter()
-    step()
-    synchronize(DEVICE)
-    return 1e3 * (time.perf_counter() - start)
-
-
 def compare(steps: Steps, seconds: float) -> str:
     """A GPU at its power limit changes speed, so the two take turns to go first."""
-    expected, actual = (step().double() for step in steps)  # this also warms up
+    expected, actual = (steps.run(index)[0].double() for index in (0, 1))  # this also warms up
     difference = (actual - expected).norm() / expected.norm()
     times: tuple[list[float], ...] = [], []
     deadline = time.perf_counter() + seconds
     while not times[0] or time.perf_counter() < deadline:
         for index in (0, 1, 1, 0):
-            times[index].append(milliseconds(steps[index]))
+            times[index].append(steps.run(index)[1])
     theirs, ours = map(statistics.median, times)
     return f"{theirs:.2f} | {ours:.2f} | {theirs / ours:.3f} | {difference:.1e} | {len(times[0])}"
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from typing import Any, TypeVar
 
@@ -67,15 +67,12 @@ def is_exporting() -> bool:
 
 
 @contextmanager
-def autograd_inside_an_op() -> Iterator[None]:
-    """An op's implementation runs with autograd switched off in the dispatcher."""
-    keys, excluding = torch._C.DispatchKey, torch._C._SetExcludeDispatchKeyGuard
-    with (
-        excluding(keys.AutogradFunctionality, False),
-        excluding(keys.ADInplaceOrView, False),
-        torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach),  # not the caller's
-        torch.enable_grad(),
-    ):
+def as_outside_an_op() -> Iterator[None]:
+    """An op's implementation may run with autograd and vmap switched off in the dispatcher."""
+    with ExitStack() as stack:
+        for name, key in torch._C.DispatchKey.__members__.items():
+            if name in ("AutogradFunctionality", "ADInplaceOrView") or "FuncTorch" in name:
+                stack.enter_context(torch._C._SetExcludeDispatchKeyGuard(key, False))
         yield
 
 

@@ -39,6 +39,7 @@ class Deferred(Tensor):
     """
 
     description: Any
+    sizes: tuple[int, ...]  # as `shape`, which is slow to read from a subclass
     _build: Callable[[], Tensor]
     _built: Tensor | None
 
@@ -55,6 +56,7 @@ class Deferred(Tensor):
         placeholder = torch.full((), math.nan, dtype=dtype, device=device).expand(*shape)
         deferred = placeholder.as_subclass(cls)
         deferred.description, deferred._build, deferred._built = description, build, None
+        deferred.sizes = tuple(shape)
         return deferred
 
     def materialise(self) -> Tensor:

@@ -155,7 +155,7 @@ def _read_mask(
     if mask is None:
         return Pattern(_declared_band(module, others), bottom_right=lengths[0] != lengths[1]), None
     if isinstance(mask, Deferred):
-        if mask.description is not None and mask.shape[2:] == lengths:
+        if mask.description is not None and mask.sizes[2:] == lengths:
             return mask.description, None
         mask = mask.materialise()
     mask = mask[(None,) * (4 - mask.dim())][..., : lengths[1]]

@@ -52,9 +52,9 @@ class PreparedMask:
 class PreparedBlockMask:
     """What `prepare_mask` makes of a `BlockMask`. It keeps nothing of the mask itself."""
 
-    def __init__(self, block_mask: BlockMask, batch: int = 1, heads: int = 1) -> None:
-        self._blocks, self._bits, self._order = make_tables(block_mask, batch, heads)
-        self.shape = (*self._blocks.shape[:2], *map(int, block_mask.seq_lengths))
+    def __init__(self, tables: Sequence[Tensor], lengths: Sequence[int]) -> None:
+        self._blocks, self._bits, self._order = tables
+        self.shape = (*self._blocks.shape[:2], *lengths)
 
     def dim(self) -> int:
         return 4
@@ -80,7 +80,7 @@ def prepare_mask(mask: Tensor | BlockMask) -> PreparedMask | PreparedBlockMask:
     device: do it outside `torch.compile` and before capturing a CUDA graph.
     """
     if not isinstance(mask, Tensor) and hasattr(mask, "kv_indices"):
-        return PreparedBlockMask(mask)
+        return PreparedBlockMask(make_tables(mask), [*map(int, mask.seq_lengths)])
     mask = _at_most_four_axes("mask", boolean("mask", mask, None))
     mask = mask if mask.dim() == 4 else mask[(None,) * (4 - mask.dim())]
     can_pack = type(mask) is Tensor and not torch.compiler.is_compiling()

@@ -26,9 +26,19 @@ def add_score_fn(
     if not callable(score_fn):
         raise TypeError(f"score_fn is {score_fn!r}; expected a function, or None")
     tape = _new_tape(tensors, first_head)
+    _add(scalars, tensors, tape, _call(score_fn, tape.score, *tape.positions))
+
+
+def trace_mask_mod(mask_mod: Any, device: torch.device) -> tuple[str, list[Tensor]]:
+    """As a score function that gives 1 where it shows a key, and the tensors that it reads."""
+    tape = Tape(device)
+    shown = tape.number_of(tape("to_float32", _call(mask_mod, *tape.positions)))
+    return replay.as_text(*tape.described(), shown), tape.tensors
+
+
+def _call(function: Any, *values: Value) -> Any:
     with TupleIndexing() if torch.compiler.is_dynamo_compiling() else nullcontext():
-        result = score_fn(tape.score, *tape.positions)
-    _add(scalars, tensors, tape, result)
+        return function(*values)
 
 
 def add_score_mod(

@@ -122,16 +122,10 @@ class Value:
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        keywords, name = kwargs or {}, func.__name__
-        given = [
-            *args,
-            *keywords.values(),
-            *(args[-1] if name == "__getitem__" and isinstance(args[-1], (tuple, list)) else ()),
-        ]
-        tapes = [each.tape for each in given if isinstance(each, Value)]
-        if not tapes:
+        name, tapes = func.__name__, _tapes_in(func, args, kwargs)
+        if not tapes:  # the values are in a list
             raise TypeError(replay.not_elementwise(name))
-        return tapes[0].call("torch.where" if func is torch.where else name, args, keywords)
+        return tapes[0].call("torch.where" if func is torch.where else name, args, kwargs or {})
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
         if name.startswith("_") or not hasattr(Tensor, name) or name in ("node", "is_nested"):
@@ -147,6 +141,13 @@ class Value:
         _refuse_to_read()
 
     __int__ = __float__ = __index__ = __bool__
+
+
+def _tapes_in(func: Any, args: Any, kwargs: Any) -> list[Tape]:
+    given = [*args, *(kwargs or {}).values()]
+    if func is Tensor.__getitem__ and isinstance(args[1], (tuple, list)):
+        given += args[1]
+    return [each.tape for each in given if isinstance(each, Value)]
 
 
 def _refuse_to_read() -> NoReturn:
@@ -191,19 +192,16 @@ class Slice(Value):
         return self.tape.load(self.tensor, [0 if each is None else each for each in self.indices])
 
 
-_WRAPPED = {each for each in vars(Tensor).values() if hasattr(each, "__wrapped__")}
-
-
 class TupleIndexing(TorchFunctionMode):
     """torch.compile does not look inside a tuple of indices for `Value.__torch_function__`."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is Tensor.__getitem__ and isinstance(args[1], tuple):
-            for index in args[1]:
-                if isinstance(index, Value):
-                    return index.tape.index(*args)
+        if _tapes_in(func, args, kwargs):
+            return Value.__torch_function__(func, types, args, kwargs)
         # torch writes a few operators in Python, and cannot trace their search for overrides.
-        return (func.__wrapped__ if func in _WRAPPED else func)(*args, **(kwargs or {}))
+        if func.__name__ in FUNCTIONS and hasattr(func, "__wrapped__"):
+            func = func.__wrapped__
+        return func(*args, **(kwargs or {}))
 
 
 def _operator(name: str) -> Callable[..., Any]:

@@ -11,7 +11,7 @@ from torch import Tensor
 from te_attn._core.operands import CAPTURED
 from te_attn._core.problem import Problem
 from te_attn._torch.backends.unfused.tiling import Group, add_rows
-from te_attn._torch.internals import autograd_inside_an_op
+from te_attn._torch.internals import as_outside_an_op
 from te_attn._torch.score.evaluate import evaluate
 
 
@@ -75,7 +75,8 @@ class ScoreBlocks:
             places.append((slot, indices))
             return torch.where(is_live, leaves[-1], leaves[-1].detach())
 
-        with autograd_inside_an_op():
+        no_hooks = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach)
+        with as_outside_an_op(), no_hooks, torch.enable_grad():
             modified = self._evaluate(self._function.program.result, load, score=leaves[0])
             if not modified.requires_grad:
                 return torch.zeros_like(gradient)
