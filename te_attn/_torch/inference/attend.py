@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from te_attn._core.operands import Operands
+from te_attn._core.operands import DIFFERENTIABLE, Operands
 from te_attn._core.options import Options
 from te_attn._torch.inference.params import InferenceParams
 from te_attn._torch.inference.per_score import check_bias_and_mask, fit_to_bias
@@ -49,13 +49,16 @@ def attend_cached(
         max_seqlen_q=longest,
         max_seqlen_kv=None,
     )
+    if options.score_function:  # it must see each new token's position in the whole sequence
+        cached = cached._replace(q_offsets=(totals - lengths).diff())
+        cached_options = cached_options._replace(bottom_right=False)
     with torch.no_grad():
         if new.mask is None:
             out, lse, max_logit = attend_checked(cached, cached_options, record)
         else:
             out, lse, max_logit = attend_tree(new, cached, cached_options, record)
     if torch.is_grad_enabled():
-        out = _NoGradient.apply(out, new.q, new.k, new.v, new.bias)
+        out = _NoGradient.apply(out, *[getattr(new, name) for name in DIFFERENTIABLE])
     return out, lse, max_logit
 
 

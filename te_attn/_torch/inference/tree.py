@@ -31,6 +31,7 @@ def attend_tree(new: Operands, cached: Operands, options: Options, record: Recor
         sink=None,
         page_table=None,
         kv_cu_seqlens=cached.q_cu_seqlens,
+        kv_offsets=cached.q_offsets,
     )
     options = options._replace(
         kv_format=options.q_format, mask_type="arbitrary", max_seqlen_kv=rows
