@@ -127,12 +127,13 @@ def test_precise_gradients_are_closer_when_keys_share_a_large_part(platform, bac
     dout = normal(*q.shape, seed=9, dtype=jnp.bfloat16)
 
     def dq(dtype, **keywords):
-        attend = partial(dot_product_attention, is_causal=True, implementation=backend, **keywords)
+        attend = partial(dot_product_attention, is_causal=True, **keywords)
         gradient = jax.jit(lambda *x: jax.vjp(attend, *x)[1](dout.astype(dtype))[0])
         return np.asarray(gradient(*(x.astype(dtype) for x in arrays)), np.float32)
 
-    exact = dq(np.float32)
-    usual, precise = (np.linalg.norm(dq(jnp.bfloat16, precise=p) - exact) for p in (False, True))
+    exact = dq(np.float32, implementation="unfused")
+    rounded = partial(dq, jnp.bfloat16, implementation=backend)
+    usual, precise = (np.linalg.norm(rounded(precise=p) - exact) for p in (False, True))
     assert precise < usual / 10
 
 

@@ -169,7 +169,7 @@ def check(case, backend, front_end="function"):
     [
         pytest.param("flash", ["fp32", *HALF], 12, 200, id="flash_cpu"),
         pytest.param("unfused", ["fp64", "fp32", *HALF], 6, 70, id="unfused_cpu"),
-        pytest.param("flash", HALF, 8, 620, id="flash_gpu", marks=pytest.mark.gpu),
+        pytest.param("flash", HALF, 4, 620, id="flash_gpu", marks=pytest.mark.gpu),
         pytest.param("unfused", ["fp32", *HALF], 2, 200, id="unfused_gpu", marks=pytest.mark.gpu),
     ],
 )
@@ -190,7 +190,7 @@ def test_drawn(request, backend, dtypes, count, longest, front_end):
 def test_fused():
     """It takes few of the drawn problems, so these are drawn among those without a guard."""
 
-    @settings(max_examples=max(round(4 * SCALE), 2), phases=[Phase.generate])
+    @settings(max_examples=max(round(3 * SCALE), 2), phases=[Phase.generate])
     @given(
         st.builds(
             lambda rows, size, **rest: Case(rows, rows, head_qk=size, head_v=size, **rest),

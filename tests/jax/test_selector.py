@@ -15,6 +15,7 @@ from jax_tools import ON_BOTH, assert_close, dtype_on, normal, qkv, with_gradien
 import te_attn
 from te_attn._core.device import made_up_device
 from te_attn._core.extension import built_parts, part
+from te_attn._core.rules import flash_plan
 from te_attn.jax import _device_pass, _ffi, _selection, dot_product_attention
 
 OUR_TARGET = jax.export.DisabledSafetyCheck.custom_call("te_attn")
@@ -88,12 +89,13 @@ def test_lowering_for_a_gpu_sizes_the_scratch_and_runs_nothing(monkeypatch):
     gpu = replace(made_up_device("sm90", cudnn_version=0), built=built_parts(90))
     monkeypatch.setattr(_device_pass, "describe_device", lambda _: gpu)
     monkeypatch.setattr(_ffi, "_first_gpu", lambda: 0)
-    q = jax.ShapeDtypeStruct((2, 4096, 8, 128), jnp.bfloat16)
+    q = jax.ShapeDtypeStruct((2, 4096, 16, 64), jnp.bfloat16)
     function = jax.jit(with_gradients(partial(dot_product_attention, is_causal=True)))
     exported = jax.export.export(function, platforms=["cuda"], disabled_checks=[OUR_TARGET])
     program = exported(q, q, q).mlir_module()
     scratch = max(map(int, re.findall(r"tensor<(\d+)xui8>", program)))
-    assert "arch=90" in program and 4 * q.size < scratch < 5 * q.size  # dq's sums in float32
+    assert all(f"{name}=" in program for name in ("arch", *flash_plan.Plan._fields))
+    assert 4 * q.size < scratch < 5 * q.size  # dq's sums in float32
 
 
 def test_symbolic_shapes_are_refused():

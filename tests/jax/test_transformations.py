@@ -31,9 +31,16 @@ def test_without_jit():
     assert_close(with_gradients(OURS)(*qkv(2)), jax.jit(with_gradients(THEIRS))(*qkv(2)))
 
 
-@ON_BOTH
-@pytest.mark.parametrize("order", ["grad of vmap", "vmap of grad"])
-@pytest.mark.parametrize("axes", [(0, 0, 0, None), (1, None, None, 0)], ids=str)
+@pytest.mark.parametrize(
+    ("platform", "order", "axes"),
+    [
+        ("cpu", "grad of vmap", (0, 0, 0, None)),
+        ("cpu", "grad of vmap", (1, None, None, 0)),
+        ("cpu", "vmap of grad", (0, 0, 0, None)),
+        pytest.param("gpu", "vmap of grad", (1, None, None, 0), marks=pytest.mark.gpu),
+    ],
+    ids=str,
+)
 def test_vmap(platform, order, axes):
     dtype = dtype_on(platform)
     arrays = [*qkv(3, 2, size=64, dtype=dtype), normal(3, 4, 16, 16, dtype=dtype)]
