@@ -62,6 +62,13 @@ bool have_same_heads(const Kernel& one, const Kernel& other) {
   return one.head_qk == other.head_qk && one.head_v == other.head_v;
 }
 
+// Of a short sequence that would leave much of its tile empty.
+bool packing_saves_tiles(const Params& params) {
+  const int queries = params.problem.q.max_length;
+  return queries > kLongestShortSequence / 2 && queries < kLongestShortSequence &&
+         ceil_div(queries * params.group, kLongestShortSequence) < 0.9 * params.group;
+}
+
 bool suits_lengths(const Kernel& kernel, const Target& target, const Params& params) {
   const Problem& problem = params.problem;
   if (kernel.lengths == Lengths::kAny) return true;
@@ -69,6 +76,9 @@ bool suits_lengths(const Kernel& kernel, const Target& target, const Params& par
     // One large block starts sooner, but several small ones read long streams faster.
     return target.long_rows && row_tiles(target, params, kernel) > target.multiprocessors;
   }
+  if (kernel.pass == Pass::kDecode && kernel.rows > kMaxDecodeQueries &&
+      !packing_saves_tiles(params))
+    return false;
   if (kernel.pass != Pass::kWholeBackward) {
     return problem.q.max_length <= kernel.rows && problem.kv.max_length <= kernel.columns;
   }
@@ -169,9 +179,12 @@ CatalogueEntry* find_kernel(const Call& call, const Params& params, Pass pass) {
 CatalogueEntry* find_decoding_kernel(const Call& call, const Params& params) {
   if (CatalogueEntry* kernel = hopper_decoding_kernel(call, params)) return kernel;
   const int queries = params.problem.q.max_length;
-  if (queries > kMaxDecodeQueries || queries * params.group > kMaxDecodeRows) return nullptr;
+  const int rows = queries * params.group;
+  const bool are_few = queries <= kMaxDecodeQueries && rows <= kMaxDecodeRows;
+  if (!are_few && !packing_saves_tiles(params)) return nullptr;
   CatalogueEntry* kernel = best_that_fits(call, params, Pass::kDecode, Family::kSm80);
-  return kernel && packed_heads(params, *kernel) == params.group ? kernel : nullptr;
+  if (!kernel || packed_heads(params, *kernel) != params.group) return nullptr;
+  return are_few || kernel->lengths == Lengths::kShort ? kernel : nullptr;
 }
 
 CatalogueEntry& require_kernel(const Call& call, const Params& params, Pass pass) {

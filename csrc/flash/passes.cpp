@@ -156,7 +156,7 @@ void forward(const Call& call, const Problem& problem, const Tensors& tensors) {
     align_bias_if_it_pays(call, params);
     kernel = &require_kernel(call, params, Pass::kForward);
   }
-  run_kernel(call, params, *kernel, {{params.outputs.out}, true});
+  run_kernel(call, params, *kernel, {{params.outputs.out, params.outputs.out_residual}, true});
   if (params.parts.out) merge_splits(call, params);
 }
 

@@ -182,12 +182,13 @@ __global__ void __launch_bounds__(Config::kThreads)
     }
   }
 
+  const auto part = softmax.as_part(out[0]);
   __syncthreads();
   TE_UNROLL
   for (int half = 0; half < 2; ++half) {
     auto& row = storage.results.of_warp[warp][lane_row() + 8 * half];
     row.max = softmax.max(half), row.sum = softmax.sum(half);
-    store_row(out[0], half, &row.out[0].x, Config::kHeadV);
+    store_row(part, half, &row.out[0].x, Config::kHeadV);
   }
   __syncthreads();
   join_parts<Config>(params, work, storage.results);

@@ -30,6 +30,10 @@ class BackwardConsumer : public Consumer<Config> {
   // enough to hide handing it over.
   static constexpr bool kDqLast = Config::kSumsDq && kColumns == 64;
   static constexpr bool kDqFirst = Config::kSumsDq && !kDqLast;
+  static constexpr bool kRecentres = Config::kPrecise && !kTransposed;
+  // Along with the statistics, so that a work waits for memory only once.
+  static constexpr bool kLoadsCentresEarly =
+      kRecentres && !Remainders::kHidesKeys<Config> && Config::kHeadQk <= 192;
   static_assert(!kStaggers || !Config::may_have(kSoftcap) && !Config::may_have(kDropout));
 
  public:
@@ -39,6 +43,8 @@ class BackwardConsumer : public Consumer<Config> {
   TE_DEVICE void run() {
     shared_.works.for_each([&](const Work& work, uint32_t item) {
       held_stage_ = item % Config::kHeldStages;
+      [[maybe_unused]] Centres<Element, Config::kHeadQk> centres;
+      if constexpr (kLoadsCentresEarly) centres = load_centres(work);
       if constexpr (!kTransposed) row_statistics_.compute<Config>(params_, work, row_in_tile());
       first_gradient_ = {};
       second_gradient_ = {};
@@ -57,9 +63,9 @@ class BackwardConsumer : public Consumer<Config> {
         }
       }
       if constexpr (Config::kSumsDq) finish_last_dq();
-      if constexpr (Config::kPrecise && !kTransposed) {
-        row_statistics_.remainders.template correct<Config>(params_, work, row_in_tile(),
-                                                            first_gradient_);
+      if constexpr (kRecentres) {
+        if constexpr (!kLoadsCentresEarly) centres = load_centres(work);
+        row_statistics_.remainders.correct(centres, first_gradient_);
       }
       store_results(work, item);
     });
@@ -68,6 +74,11 @@ class BackwardConsumer : public Consumer<Config> {
  private:
   TE_DEVICE auto& held_first() const { return shared_.held_first[held_stage_][group()]; }
   TE_DEVICE auto& held_second() const { return shared_.held_second[held_stage_][group()]; }
+
+  TE_DEVICE auto load_centres(const Work& work) const {
+    return row_statistics_.remainders.template load_centres<Config, Config::kHeadQk>(params_, work,
+                                                                                     row_in_tile());
+  }
 
   TE_DEVICE void await_held(const Work& work, uint32_t item) {
     shared_.held_ring[group()].wait(item);

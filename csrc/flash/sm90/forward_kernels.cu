@@ -18,6 +18,7 @@ void add_each(float pace = 1) {
   (add<Config<BuiltHeads, Variants, Pass::kForward, kGroups, kColumns, Buffers>>(pace), ...);
 }
 
+// With more than about 64 KB in flight for each multiprocessor, memory delivers less.
 template <int kGroups, int kColumns, typename Buffers, typename... Variants>
 void add_decoding(float pace) {
   (add<Config<BuiltHeads, Variants, Pass::kDecode, kGroups, kColumns, Buffers>>(pace), ...);
@@ -44,7 +45,7 @@ bool add_all() {
     add_each<2, 80, Stages<3, 4, 4>, Plain>(0.7);
     add_each<1, 128, Stages<3, 4, 4>, Plain>(0.6);
     add_decoding<2, 128, Stages<2, 4, 4>, Plain>(0.75);
-    add_decoding<1, 128, Stages<2, 6, 6>, Plain, General>(0.55);
+    add_decoding<1, 128, Stages<2, 2, 2>, Plain, General>(0.55);
   } else if constexpr (kHeadQk <= 96) {
     add_each<3, 80, Stages<2, 3, 3>, Plain>();
     add_each<2, 128, Stages<3, 2, 2>, Plain>(0.92);
@@ -54,7 +55,9 @@ bool add_all() {
     add_each<2, 128, Stages<1, 2, 2, 2>, With<kBias>, General>();
     add_each<1, 128, Stages<2, 3, 3>, Plain>(0.73);
     add_decoding<2, 128, Stages<2, 2, 2>, Plain>(0.92);
-    add_decoding<1, 128, Stages<2, 3, 3>, Plain, General>(0.65);
+    add_decoding<1, 64, Stages<2, 2, 2>, Plain>(0.65);
+    add_decoding<1, 128, Stages<2, 2, 2>, Plain>(0.55);  // for batch invariance
+    add_decoding<1, 128, Stages<2, 2, 2>, General>(0.65);
   } else if constexpr (kHeadV == 128) {
     add_each<2, 128, Stages<1, 2, 2>, Plain, Masked>();
     add_each<2, 64, Stages<1, 3, 3, 2>, General>();

@@ -86,9 +86,14 @@ class Remainders {
     if constexpr (kHidesKeys<Config>) look_for_nearest(tile, grads);
   }
 
+  // A hidden key may hold anything. Where more than a range can hide one, only a key with a
+  // gradient is known to be seen, and so the centres are known only after the last tile.
+  template <typename Config>
+  static constexpr bool kHidesKeys = Config::kServed & ~(kSoftcap | kAlibi | kDropout);
+
   template <typename Config, int kWidth>
-  TE_DEVICE void correct(const Params& params, const Work& work, int row_in_tile,
-                         Fragment<kWidth>& dq, int column = 0) const {
+  TE_DEVICE auto load_centres(const Params& params, const Work& work, int row_in_tile,
+                              int column = 0) const {
     int keys[2];
     TE_UNROLL
     for (int half = 0; half < 2; ++half) {
@@ -97,20 +102,28 @@ class Remainders {
       if constexpr (kHidesKeys<Config>) {
         unsigned rank = smaller(nearest_[half], __shfl_xor_sync(kAllLanes, nearest_[half], 1));
         rank = smaller(rank, __shfl_xor_sync(kAllLanes, rank, 2));
-        keys[half] = rank == kNone ? -1 : query + work.diagonal + offset_of_rank(rank);
+        const int key = query + work.diagonal + offset_of_rank(rank);
+        // In a row of NaN, even keys past the end have a gradient.
+        keys[half] = rank != kNone && work.band.seen_by(query).contains(key) ? key : -1;
       }
     }
     Centres<typename Config::Element, kWidth> centres;
     centres.load(params, work.columns, work.kv_head, keys, column);
+    return centres;
+  }
+
+  template <typename Element, int kWidth>
+  TE_DEVICE void correct(const Centres<Element, kWidth>& centres, Fragment<kWidth>& dq) const {
     centres.subtract_from(dq, {quad_sum(shares_[0]), quad_sum(shares_[1])});
   }
 
- private:
-  // A hidden key may hold anything. Where more than a range can hide one, only a key with a
-  // gradient is known to be seen.
-  template <typename Config>
-  static constexpr bool kHidesKeys = Config::kServed & ~(kSoftcap | kAlibi | kDropout);
+  template <typename Config, int kWidth>
+  TE_DEVICE void correct(const Params& params, const Work& work, int row_in_tile,
+                         Fragment<kWidth>& dq, int column = 0) const {
+    correct(load_centres<Config, kWidth>(params, work, row_in_tile, column), dq);
+  }
 
+ private:
   // Offsets from the diagonal rank as 0, -1, 1, -2, 2 and so on.
   static constexpr unsigned kNone = ~0u;
   TE_DEVICE static unsigned rank_of(int offset) { return 2u * offset ^ offset >> 31; }

@@ -16,6 +16,7 @@ class OnlineSoftmax {
   static constexpr int kColumns = Config::kColumns;
   using Element = typename Config::Element;
   using Scores = Fragment<kColumns>;
+  static constexpr bool kIsPrecise = Config::kPrecise && !kIsFloat32<Element>;
 
   // What is still to be subtracted from the scores.
   struct Origins {
@@ -23,7 +24,7 @@ class OnlineSoftmax {
   };
   // This lane's share of one tile's.
   struct Sums {
-    float of_row[2];
+    float of_row[2], rounded[2];
   };
 
  public:
@@ -73,6 +74,17 @@ class OnlineSoftmax {
   TE_DEVICE float max(int half) const { return max_[half]; }
   TE_DEVICE float sum(int half) const { return quad_sum(sum_[half]); }
 
+  // An output that is to be joined with others, and then divided by the sum of all their sum().
+  template <int kHead>
+  TE_DEVICE Fragment<kHead> as_part(Fragment<kHead> out) const {
+    if constexpr (kIsPrecise) {
+      const float factors[2] = {renormalisation(sum(0), quad_sum(rounded_sum_[0])),
+                                renormalisation(sum(1), quad_sum(rounded_sum_[1]))};
+      out.for_each([&](float& value, int half, int) { value *= factors[half]; });
+    }
+    return out;
+  }
+
   // Brings what was accumulated before the latest update to that update's maximum.
   template <int kHead>
   TE_DEVICE void rescale(Fragment<kHead>& out) const {
@@ -94,16 +106,17 @@ class OnlineSoftmax {
     const bool writes = row < work.rows.real.end && threadIdx.x % 4 < 2;
     const bool hole = Config::kHoles && !work.rows.is_real<true>(row);
     const float sink = Config::kPass == Pass::kDecode ? sink_of(params, head) : work.sink;
-    const float scale = finish_row(params, work.rows, row, head, hole ? -kInfinity : mine(max_),
-                                   hole ? 0 : sum, hole ? -kInfinity : sink, writes);
+    float scale = finish_row(params, work.rows, row, head, hole ? -kInfinity : mine(max_),
+                             hole ? 0 : sum, hole ? -kInfinity : sink, writes);
     if (Config::kGeneral && params.outputs.row_max && writes && !hole && sum > 0) {
       *work.rows.statistic_of(params.outputs.row_max, row, head) =
           mine(top_) * params.constants.unit;
     }
+    if constexpr (kIsPrecise) scale *= renormalisation(sum, quad_sum_by_row(rounded_sum_));
     float scales[2];
     share_rows(scale, scales);
     const auto result = to_result<Element>(out, scales);
-    if constexpr (Config::kPrecise && !kIsFloat32<Element>) {
+    if constexpr (kIsPrecise) {
       if (params.outputs.out_residual) {
         store_rows<Element>(lost_to_rounding(out, scales, result), params.outputs.out_residual,
                             work.rows, rows, work.rows.real.end, column);
@@ -117,6 +130,7 @@ class OnlineSoftmax {
   TE_DEVICE void store_part(const Params& params, const Work& work, const LaneRows& rows,
                             const Fragment<kHead>& out, int column = 0) const {
     const int split = params.schedule.splits.remainder(work.part), width = params.problem.head_v;
+    const Fragment<kHead> values = as_part(out);
     TE_UNROLL
     for (int half = 0; half < 2; ++half) {
       const float sum = quad_sum(sum_[half]);
@@ -124,7 +138,7 @@ class OnlineSoftmax {
       const int64_t part = first_part(params, work.rows, rows.index[half], rows.head[half]) + split;
       params.parts.max[part] = max_[half];
       params.parts.sum[part] = sum;
-      store_row(out, half, params.parts.out + part * width + column, width - column);
+      store_row(values, half, params.parts.out + part * width + column, width - column);
     }
   }
 
@@ -168,18 +182,26 @@ class OnlineSoftmax {
     weights.for_each([&](float& score, int half, int) {
       score = fast_exp2(fmaf(score, log2_unit, -shift[half]));
     });
-    Sums sums{0, 0};
+    Sums sums{};
     probs = to_operand<Element>(weights);
-    if constexpr (Config::kPrecise && !kIsFloat32<Element>) {
-      add_row_sums<Element>(probs, sums.of_row);
-    } else {
-      weights.for_each([&](float weight, int half, int) { sums.of_row[half] += weight; });
-    }
+    weights.for_each([&](float weight, int half, int) { sums.of_row[half] += weight; });
+    if constexpr (kIsPrecise) add_row_sums<Element>(probs, sums.rounded);
     if (Config::has(kDropout, tile.params.features)) kept.drop(probs);
     return sums;
   }
 
-  TE_DEVICE void add(const Sums& sums) { sum_[0] += sums.of_row[0], sum_[1] += sums.of_row[1]; }
+  TE_DEVICE void add(const Sums& sums) {
+    TE_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      sum_[half] += sums.of_row[half];
+      if constexpr (kIsPrecise) rounded_sum_[half] += sums.rounded[half];
+    }
+  }
+
+  // What makes an output's divisor the sum of the probabilities as they were rounded for P V.
+  TE_DEVICE static float renormalisation(float sum, float rounded_sum) {
+    return rounded_sum == 0 ? 1 : __fdividef(sum, rounded_sum);
+  }
 
   TE_DEVICE static float row_max(const Scores& scores, int half) {
     float even = scores.at(half, 0), odd = scores.at(half, 1);
@@ -203,6 +225,7 @@ class OnlineSoftmax {
       correction_[half] =
           raises ? fast_exp2((max_[half] - tile_max[half]) * constants.log2_unit) : 1;
       sum_[half] = __fmul_rn(sum_[half], correction_[half]);
+      rounded_sum_[half] = __fmul_rn(rounded_sum_[half], correction_[half]);
       max_[half] = raises ? tile_max[half] : max_[half];
       origins.of_row[half] = max_[half] == -kInfinity ? 0 : max_[half];
       if (Config::kGeneral) top_[half] = fmaxf(top_[half], tile_max[half]);
@@ -229,6 +252,7 @@ class OnlineSoftmax {
   float max_[2] = {-kInfinity, -kInfinity};
   float top_[2] = {-kInfinity, -kInfinity};  // the true maxima, which only General keeps
   float sum_[2] = {0, 0};                    // this lane's share
+  float rounded_sum_[2] = {0, 0};            // likewise, in a precise kernel
   float correction_[2];
   int futile_bets_left_ = 2;
   bool is_settled_ = false;  // the warp's rows have maxima of moderate size, likely to last
