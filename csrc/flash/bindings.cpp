@@ -4,6 +4,7 @@
 #include "bindings/launch.h"
 #include "bindings/parts.h"
 #include "flash/bindings.h"
+#include "flash/score_function.h"
 #include "flash/support/support.h"
 
 namespace te_attn::flash {
@@ -75,7 +76,17 @@ void bind(py::module_& module) {
            }),
            py::arg("device"), py::arg("multiprocessors"), py::arg("shared_limit"),
            py::arg("is_hopper"), py::arg("uses_sm90"), py::arg("long_rows"), py::arg("one_pass"),
-           py::arg("key_parts"), py::arg("bias_parts"), py::arg("run_time") = "");
+           py::arg("key_parts"), py::arg("bias_parts"), py::arg("run_time") = "")
+      .def("set_score_function", [](Target& target, std::vector<int64_t> constants,
+                                    const std::vector<std::string>& dtypes) {
+        ScoreFunction function{std::move(constants), {}};
+        for (const std::string& name : dtypes) {
+          function.gradient_dtypes.push_back(name == "float16"    ? DType::kFloat16
+                                             : name == "bfloat16" ? DType::kBFloat16
+                                                                  : DType::kFloat32);
+        }
+        target.score_function = std::make_shared<ScoreFunction>(std::move(function));
+      });
 
   module.def("kernels", kernels_for);
   module.def("compiler", compiler_for);

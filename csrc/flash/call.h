@@ -3,6 +3,7 @@
 
 #include <cuda_runtime_api.h>
 
+#include <memory>
 #include <vector>
 
 #include "common/cuda_check.h"
@@ -11,6 +12,7 @@
 namespace te_attn::flash {
 
 class RunTimeKernels;
+struct ScoreFunction;
 
 // The device, and the choices that Python has made for it.
 struct Target {
@@ -26,6 +28,7 @@ struct Target {
   int key_parts = 1;
   int bias_batches = 1, bias_heads = 1;  // of the parts in which a bias's gradient is summed
   RunTimeKernels* run_time = nullptr;    // null if only built kernels may be used
+  std::shared_ptr<const ScoreFunction> score_function = nullptr;
 };
 
 // For the current device.

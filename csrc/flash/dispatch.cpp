@@ -8,6 +8,7 @@
 
 #include "flash/cost_model.h"
 #include "flash/run_time.h"
+#include "flash/score_function.h"
 #include "flash/sm90/tensor_maps.h"
 
 namespace te_attn::flash {
@@ -30,7 +31,8 @@ unsigned features_in(Family family, Pass pass, const Params& params) {
   const bool is_usual_bias = params.bias_words() == 1 && sm90::can_map_bias(params);
   const bool is_rare = (stages_bias && params.inputs.bias && !is_usual_bias) ||
                        (family == Family::kSm80 && params.inputs.page_table);
-  return params.features | (is_rare ? kRare : 0);
+  // Any kernel that has room for ALiBi has room for a score function in its place.
+  return params.features | (is_rare ? kRare : 0) | (params.score_on_host ? kAlibi : 0);
 }
 
 std::tuple<int, int, int> size_of(const Kernel& kernel) {
@@ -147,12 +149,16 @@ CatalogueEntry* hopper_decoding_kernel(const Call& call, const Params& params) {
 }
 
 // Null in a dry run.
-const void* function_of(const Call& call, const Problem& problem, CatalogueEntry& kernel) {
+const void* function_of(const Call& call, const Params& params, CatalogueEntry& kernel) {
   const Target& target = call.target;
   const bool has_corrections =
       is_forward(kernel.pass) || kernel.pass == Pass::kDq || sums_dq(kernel.pass);
-  const KernelInstance instance{&kernel, is_precise(problem) && has_corrections};
-  if (kernel.function && !instance.precise) {
+  KernelInstance instance{&kernel, is_precise(params.problem) && has_corrections};
+  if (const ScoreArguments* score = params.score_on_host) {
+    instance = {&kernel, instance.precise, true, params.features,
+                trained_slots(*score, kernel.pass)};
+  }
+  if (kernel.function && !instance.precise && !instance.is_scored) {
     const uint64_t bit = target.device < 64 ? uint64_t{1} << target.device : 0;
     if (!call.is_dry_run() && !(kernel.configured_devices & bit)) {
       allow_shared_memory(kernel.function, kernel.shared_bytes);
@@ -194,19 +200,22 @@ CatalogueEntry& require_kernel(const Call& call, const Params& params, Pass pass
 
 void launch_kernel(const Call& call, Params& params, CatalogueEntry& kernel, int64_t works) {
   if (works > INT32_MAX) throw std::length_error("te_attn: the problem has too many tiles");
-  const void* function = function_of(call, params.problem, kernel);
+  const void* function = function_of(call, params, kernel);
   if (call.is_dry_run()) return;
-  if (kernel.family == Family::kSm80) {
-    call.launch_clusters(function, works, params.schedule.cluster_size, kernel.threads,
-                         kernel.shared_bytes, params);
-    return;
-  }
+  const auto launch = [&](int64_t blocks, int cluster_size, const auto&... maps) {
+    const auto with = [&](const auto& arguments) {
+      call.launch_clusters(function, blocks, cluster_size, kernel.threads, kernel.shared_bytes,
+                           arguments, maps...);
+    };
+    params.score_on_host ? with(ScoredParams{params, *params.score_on_host}) : with(params);
+  };
+  if (kernel.family == Family::kSm80) return launch(works, params.schedule.cluster_size);
   params.stages_bias = kernel.bias_stages >= params.bias_words() && sm90::can_map_bias(params);
   if (params.inputs.page_table) {
     params.page_box_rows = std::gcd(params.inputs.k.size[1], kernel.columns);
   }
-  call.launch(function, smaller<int64_t>(works, call.target.multiprocessors), kernel.threads,
-              kernel.shared_bytes, params, sm90::encode_tensor_maps(params, kernel));
+  launch(smaller<int64_t>(works, call.target.multiprocessors), 1,
+         sm90::encode_tensor_maps(params, kernel));
 }
 
 }  // namespace te_attn::flash

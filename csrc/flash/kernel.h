@@ -3,6 +3,7 @@
 
 #include <atomic>
 #include <deque>
+#include <tuple>
 #include <typeinfo>
 
 #include "flash/params.h"
@@ -51,9 +52,15 @@ struct CatalogueEntry : Kernel {
 struct KernelInstance {
   const Kernel* kernel;
   bool precise;
+  // With a score function, `kernel` only lends its tiles. tile/score_function.cuh takes the rest.
+  bool is_scored = false;
+  unsigned features = 0, trained_slots = 0;
 
   bool operator<(const KernelInstance& other) const {
-    return kernel != other.kernel ? kernel < other.kernel : precise < other.precise;
+    const auto key = [](const KernelInstance& each) {
+      return std::tie(each.kernel, each.precise, each.is_scored, each.features, each.trained_slots);
+    };
+    return key(*this) < key(other);
   }
 };
 

@@ -23,7 +23,8 @@ ScoreConstants constants_for(const Target& target, const Problem& problem, const
   const double cap_input = problem.softcap != 0 ? problem.scale / problem.softcap : 0;
   const bool caps = std::abs(cap_input) >= kSmallestCapInput;
   constants.cap_input = caps ? clamped<double>(cap_input, -FLT_MAX, FLT_MAX) : 0;
-  const double product_unit = caps ? problem.softcap : problem.scale;
+  // A score function is given finished scores, and returns them.
+  const double product_unit = target.score_function ? 1 : caps ? problem.softcap : problem.scale;
   if (tensors.inputs.bias) {
     // A bias's scale is 1, or else the softmax's: so with a scale of 0 the weight does not matter.
     constants.product_weight = problem.bias_scale != 0 ? product_unit / problem.bias_scale : 1;
@@ -55,7 +56,8 @@ unsigned features_of(const Params& params) {
   const auto bit = [](Feature feature, bool present) { return present ? feature : 0u; };
   return bit(kSoftcap, params.constants.cap_input != 0) | bit(kBias, bool{inputs.bias}) |
          bit(kAlibi, bool{inputs.slopes}) | bit(kDropout, bool{inputs.seed}) |
-         bit(kMasks, inputs.mask || inputs.q_rows.padding || inputs.kv_rows.padding) |
+         bit(kMasks,
+             inputs.mask || inputs.mask_blocks || inputs.q_rows.padding || inputs.kv_rows.padding) |
          bit(kRare, params.constants.factor != 1 || (inputs.seed && is_shard) ||
                         (params.outputs.row_max && params.problem.batch_invariant));
 }
@@ -81,6 +83,7 @@ Params make_params(const Call& call, const Problem& problem, const Tensors& tens
   params.features = features_of(params);
   map_padding(call, params);
   if (inputs.mask) params.mask = packed_mask_for(call, inputs);
+  if (inputs.mask_blocks) params.mask = PackedMask::of_block_mask(inputs);
   return params;
 }
 

@@ -2,9 +2,11 @@
 #pragma once
 
 #include "common/arguments.h"
+#include "common/packed_mask.h"
 #include "common/ranges.h"
 #include "flash/divisor.h"
 #include "flash/features.h"
+#include "flash/score_arguments.h"
 
 namespace te_attn::flash {
 
@@ -35,29 +37,6 @@ struct PaddingMap {
   PaddingSummary* summaries = nullptr;  // [batch]
   uint32_t* real_bits = nullptr;        // [batch, words]
   int words = 0;
-};
-
-// An arbitrary mask, cut into square blocks. Bits are written only for those that are partly
-// visible.
-struct PackedMask {
-  static constexpr int kBlock = 64;
-  static constexpr uint8_t kSomeVisible = 1, kSomeHidden = 2;
-
-  uint64_t* query_rows = nullptr;  // [block, query]: a set bit is a visible key
-  uint64_t* key_rows = nullptr;    // [block, key]: a set bit is a query that sees it
-  uint8_t* states = nullptr;       // [block]
-  int batches = 0, heads = 0, query_blocks = 0, key_blocks = 0;
-
-  TE_HOST_DEVICE explicit operator bool() const { return states != nullptr; }
-  TE_HOST_DEVICE int64_t blocks() const {
-    return int64_t{batches} * heads * query_blocks * key_blocks;
-  }
-  // Clamping both broadcasts an axis of size 1 and keeps a ragged tile inside the mask.
-  TE_HOST_DEVICE int64_t block_at(int batch, int head, int query, int key) const {
-    const int64_t matrix = smaller(batch, batches - 1) * heads + smaller(head, heads - 1);
-    return (matrix * query_blocks + smaller(query / kBlock, query_blocks - 1)) * key_blocks +
-           smaller(key / kBlock, key_blocks - 1);
-  }
 };
 
 // Where one side's sequences lie in scratch. Each starts at a multiple of a power of two.
@@ -141,6 +120,8 @@ struct Schedule {
   Divisor section_works, section_heads, last_section_heads;
   Divisor fastest_axis;  // the heads of a batch entry, or the reverse
 
+  const int* order = nullptr;  // of a block mask's tiles; see tile/mask_order.cuh
+
   ListedTile* list = nullptr;  // when they are not
   int* listed = nullptr;       // the length of the list
   int* next_work =
@@ -173,6 +154,10 @@ struct Params {
   float* dq_remainders = nullptr;  // of a precise backward in one pass, with the rows of dq_sums
   SplitScratch parts;
   Schedule schedule;
+  const ScoreArguments* score_on_host = nullptr;
+#ifdef TE_ATTN_SCORE_FUNCTION  // so that no other kernel's launch carries it
+  ScoreArguments score;
+#endif
 
   // Whether all queries share one row of the bias. Only kRepeatedBiasRows are then staged.
   TE_HOST_DEVICE bool has_bias_by_key() const { return inputs.bias.stride[2] == 0; }

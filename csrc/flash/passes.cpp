@@ -3,6 +3,7 @@
 #include "flash/dispatch.h"
 #include "flash/make_params.h"
 #include "flash/schedule.h"
+#include "flash/score_function.h"
 #include "flash/sm90/tensor_maps.h"
 
 namespace te_attn::flash {
@@ -151,6 +152,7 @@ void run_bias_pass(const Call& call, Params& params) {
 
 void forward(const Call& call, const Problem& problem, const Tensors& tensors) {
   Params params = make_params(call, problem, tensors);
+  const ScoreBinding score(call, tensors, params);
   CatalogueEntry* kernel = find_decoding_kernel(call, params);
   if (!kernel) {
     align_bias_if_it_pays(call, params);
@@ -162,6 +164,7 @@ void forward(const Call& call, const Problem& problem, const Tensors& tensors) {
 
 void backward(const Call& call, const Problem& problem, const Tensors& tensors) {
   Params params = make_params(call, problem, tensors);
+  const ScoreBinding score(call, tensors, params);
   align_bias_if_it_pays(call, params);
   Tensor& sink_shares = params.gradients.dsink;  // [entries, heads, queries], as lse is
   if (sink_shares) {
@@ -169,6 +172,7 @@ void backward(const Call& call, const Problem& problem, const Tensors& tensors) 
     sink_shares.data = call.allocate_zeros<float>(make_contiguous(sink_shares));
   }
   run_matrix_passes(call, params);
+  score.finish_gradients();
   if (params.gradients.dbias) run_bias_pass(call, params);
   if (sink_shares) {
     const auto& [data, stride, size] = sink_shares;

@@ -7,6 +7,7 @@
 #include <set>
 
 #include "common/cuda_check.h"
+#include "flash/score_function.h"
 
 namespace te_attn::flash {
 namespace {
@@ -83,8 +84,14 @@ std::pair<std::string, std::string> source_of(KernelInstance instance) {
   };
   std::string config = name_of(*kernel.config);
   if (instance.precise) config = "te_attn::flash::Precise<" + config + ">";
+  if (instance.is_scored) {
+    config = "te_attn::flash::Scored<" + config + ", te_attn::flash::TracedFunction, " +
+             std::to_string(instance.features) + ", " + std::to_string(instance.trained_slots) +
+             ">";
+  }
   return {"#include \"" + std::string(kernel.source.header) + "\"\n" +
-              same_size("te_attn::flash::Params", sizeof(Params)) +
+              same_size("te_attn::flash::Params",
+                        instance.is_scored ? sizeof(ScoredParams) : sizeof(Params)) +
               same_size(name_of(*kernel.storage), kernel.shared_bytes),
           "te_attn::flash::" + std::string(kernel.source.name) + "<" + config + ">"};
 }

@@ -72,6 +72,17 @@ bool needs_counter(const Target& target, const Params& params, const Kernel& ker
   return schedule.list || estimated_time(target, params, kernel) > brief_microseconds;
 }
 
+// A block mask lists its tiles by weight, for each side and each height in whole blocks.
+const int* mask_order_for(const Params& params, const Kernel& kernel, const Schedule& schedule) {
+  const Tensor& order = params.inputs.mask_order;
+  const int height = kernel.rows / PackedMask::kBlock;
+  const int blocks = schedule.transposed ? params.mask.key_blocks : params.mask.query_blocks;
+  const bool is_listed = order && kernel.rows % PackedMask::kBlock == 0 &&
+                         height <= order.size[2] && ceil_div(blocks, height) == schedule.tiles;
+  if (!is_listed || kernel.pass == Pass::kDecode) return nullptr;
+  return order.at<int>(0, schedule.transposed, height - 1);
+}
+
 void order_works(const Call& call, const Params& params, const Kernel& kernel, Schedule& schedule) {
   const Problem& problem = params.problem;
   const bool bounded_left = problem.window_left < kUnbounded;
@@ -103,6 +114,7 @@ void order_works(const Call& call, const Params& params, const Kernel& kernel, S
         problem,
         schedule.section_heads_for(schedule.heads * problem.batch, schedule.tiles, columns),
         schedule);
+    schedule.order = mask_order_for(params, kernel, schedule);
   }
   if (needs_counter(call.target, params, kernel, schedule, uneven)) {
     schedule.next_work = schedule.list ? schedule.listed + 1 : take_counter(call);

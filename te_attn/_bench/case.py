@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from te_attn._bench.activations import activations
+from te_attn._bench.flexible import count_by_block, make_block_mask, make_mask_mod, make_score_fn
 from te_attn._bench.workload import Workload
 from te_attn._torch.op.steps import default_slopes
 
@@ -52,10 +53,19 @@ class Case:
             self.trainable = {} if row.key_bias else {"bias": self.bias}
         if row.sink:
             self.trainable["sink"] = self._normal(row.heads)
+        if row.score_fn == "table":
+            self.trainable["table"] = self._normal(row.heads, 2 * row.seq_kv - 1).float()
         for tensor in self.trainable.values():
             tensor.requires_grad_()
         self.slopes = torch.tensor(default_slopes(row.heads), device=device)
-        self.mask = self._block_mask() if row.mask_type == "arbitrary" else None
+        self.mask = self._block_mask() if "mask" in row.features else None
+        self.score_fn = self.mask_mod = self.block_mask = None
+        if row.score_fn:
+            self.score_fn = make_score_fn(row.score_fn, self.slopes, self.trainable.get("table"))
+        if row.mask_mod:
+            self.mask_mod = make_mask_mod(row.mask_mod, row.seq_kv, device)
+            self._block_counts = count_by_block(self.mask_mod, row.seq_kv, device)
+            self.block_mask = make_block_mask(self.mask_mod, self._block_counts)
 
     def sequence(self, tensor: Tensor, index: int) -> Tensor:
         """The real rows of one sequence of q, k, v, the output or a gradient."""
@@ -72,6 +82,8 @@ class Case:
     def visible(self, query: Tensor, key: Tensor) -> Tensor:
         """Whether a real query sees a real key of its sequence."""
         row = self.workload
+        if self.mask_mod:
+            return self.mask_mod(0, 0, query, key)
         if self.mask is not None:
             return ~self.mask[query, key]
         distance = query + row.shift - key
@@ -105,6 +117,8 @@ class Case:
     @cached_property
     def _visible_scores(self) -> int:
         row = self.workload
+        if self.mask_mod:
+            return row.batch * int(self._block_counts.sum())
         if self.mask is not None:
             corners = [self.mask[:length, :length] for length in row.lengths] or [self.mask]
             visible = sum(corner.numel() - int(corner.count_nonzero()) for corner in corners)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from te_attn._bench.case import Case
+from te_attn._bench.flexible import make_score_fn
 
 # Of the error's norm over the result's. Right answers come to a third of these or less.
 _TOLERANCES = {"bfloat16": 2e-2, "float16": 4e-3, "float32": 1e-4, "float64": 1e-4}
@@ -129,6 +130,10 @@ class Reference:
         scores = (q[:, rows] * case.scale) @ k.mT
         if row.softcap:
             scores = row.softcap * torch.tanh(scores / row.softcap)
+        if row.score_fn:
+            first, heads = sample.kv_head * self.group, torch.arange(self.group, device=case.device)
+            score_fn = make_score_fn(row.score_fn, case.slopes[first:], self.shared.get("table"))
+            scores = score_fn(scores, sample.sequence, heads[:, None, None], queries, keys)
         if case.bias is not None:
             bias = case.bias[sample.sequence] if row.key_bias else self.shared["bias"][:, rows]
             factor = case.scale if row.bias_type == "pre_scale_bias" else 1.0

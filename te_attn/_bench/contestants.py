@@ -15,6 +15,7 @@ from te_attn._bench.entry import Entry, environment
 from te_attn._bench.workload import Workload
 from te_attn._core.operands import Operands
 from te_attn._core.options import Options
+from te_attn._torch.arguments.scores import prepare_mask
 from te_attn._torch.module import DotProductAttention
 from te_attn._torch.op.attend import attend_checked
 
@@ -72,6 +73,10 @@ def _forward_arguments(row: Workload, case: Case) -> dict[str, Any]:
         arguments["max_seqlen_q"] = arguments["max_seqlen_kv"] = max(row.lengths)
     if case.mask is not None:
         arguments["attention_mask"] = case.mask[None, None]
+    if case.block_mask is not None:
+        arguments["attention_mask"] = prepare_mask(case.block_mask)
+    if case.score_fn:
+        arguments["score_fn"] = case.score_fn
     if row.bias_type != "no_bias":
         arguments["core_attention_bias_type"] = row.bias_type
         arguments["core_attention_bias"] = case.bias

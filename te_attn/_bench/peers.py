@@ -183,13 +183,13 @@ def flex(case: Case) -> Entry:
     packed = row.format == "thd"
     if packed and row.features & {"mask", "bias"}:
         raise UnsupportedError("does not offer a mask or a bias within each packed sequence")
-    block_mask = None
-    if row.mask_type != "no_mask":
+    block_mask = case.block_mask
+    if row.mask_type != "no_mask" and block_mask is None:
         batch = row.batch if "padding" in row.features else None
         sizes = case.q.size(-3), case.k.size(-3)
         block_mask = create_block_mask(_flex_mask(case), batch, None, *sizes, device=case.device)
     options: dict[str, Any] = {
-        "score_mod": _flex_score(case),
+        "score_mod": case.score_fn or _flex_score(case),
         "block_mask": block_mask,
         "enable_gqa": row.heads != row.kv_heads,
     }

@@ -41,6 +41,8 @@ class Workload:
     bias_type: str = "no_bias"  # a tensor is [1, heads, seq_q, seq_kv], and trainable
     key_bias: bool = False  # it is [batch, 1, 1, seq_kv] instead, and fixed
     float32_bias: bool = False
+    score_fn: str = ""  # this and the next name a function in flexible.py
+    mask_mod: str = ""  # which makes an "arbitrary" mask a block mask
     dropout: float = 0.0
     softcap: float = 0.0
     sink: bool = False
@@ -62,7 +64,9 @@ class Workload:
             "thd": self.format == "thd",
             "padding": bool(self.lengths) and self.format != "thd",
             "pages": self.page_size > 0,
-            "mask": self.mask_type == "arbitrary",
+            "mask": self.mask_type == "arbitrary" and not self.mask_mod,
+            "block mask": bool(self.mask_mod),
+            "score function": bool(self.score_fn),
             "top-left diagonal": self.causal and self.seq_q != self.seq_kv and not self.shift,
             "bottom-right diagonal": self.shift != 0,
             "window": self.window >= 0,
@@ -119,6 +123,7 @@ class Workload:
             kv_format=kv_format,
             layout=f"paged_kv_{layout}" if self.page_size else layout,
             mask_type="padding" if self.page_size else self.mask_type,
+            has_block_mask=bool(self.mask_mod),
             padding="mask" if self.padding_mask else lengths,
             window=(self.window, 0) if self.causal else (-1, -1),
             bottom_right="bottom_right" in self.mask_type and bool(self.lengths or self.shift),

@@ -20,7 +20,7 @@ template <typename Config>
 TE_DEVICE Work work_of_block(const Params& params) {
   wait_for_previous_kernel();
   Work work;
-  describe_work<Config>(params, place_of(params, blockIdx.x), work);
+  describe_work<Config>(params, place_of<Config::kHoles>(params, blockIdx.x), work);
   return work;
 }
 

@@ -65,7 +65,9 @@ class WorkQueue {
       if (lane_index() < count) step(lane_index());
       __syncwarp();
     };
-    on_lanes(1, [&](int) { describe_place<Config>(params, place_of(params, index), work); });
+    on_lanes(1, [&](int) {
+      describe_place<Config>(params, place_of<Config::kHoles>(params, index), work);
+    });
     if (!work.exists()) return;
     on_lanes(2, [&](int lane) {
       (lane ? work.columns : work.rows) = side_of(params, work.batch, lane != Config::kTransposed);

@@ -63,7 +63,7 @@ __global__ void __launch_bounds__(32 * kWarps) pack_mask_kernel(Tensor mask, Pac
   const bool some_hidden = __any_sync(kAllLanes, ~(visible[0] & visible[1]) != 0);
   if (lane_index() == 0) {
     packed.states[block] =
-        some_visible * PackedMask::kSomeVisible | some_hidden * PackedMask::kSomeHidden;
+        some_visible * MaskEntry::kSomeVisible | some_hidden * MaskEntry::kSomeHidden;
   }
   if (!some_visible || !some_hidden) return;
   TE_UNROLL

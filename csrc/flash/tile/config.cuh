@@ -23,7 +23,7 @@ struct TileConfig : HeadSizes, Features {
   static constexpr bool kHoles = Features::may_have(kMasks);
   static constexpr bool kGeneral = Features::may_have(kRare);
   static constexpr bool kStoresByTma = false, kFoldsStatistics = false, kSkipsRowMax = false;
-  static constexpr bool kPrecise = false, kJoinsParts = false;
+  static constexpr bool kPrecise = false, kJoinsParts = false, kHasFunction = false;
   static constexpr int kGroups = 1, kBiasStages = 0;
 
   // A backward pass holds two operands and streams two: the first of each pair has q's head size

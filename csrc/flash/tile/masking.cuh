@@ -5,18 +5,6 @@
 
 namespace te_attn::flash {
 
-template <bool kTransposed>
-TE_DEVICE uint32_t mask_word(const PackedMask& mask, int batch, int head, int row, int column) {
-  const int64_t block = kTransposed ? mask.block_at(batch, head, column, row)
-                                    : mask.block_at(batch, head, row, column);
-  const uint64_t* rows = kTransposed ? mask.key_rows : mask.query_rows;
-  const uint64_t* bits = rows + block * PackedMask::kBlock + (row & (PackedMask::kBlock - 1));
-  // Both are read at once, though only a block that is partly visible has any bits.
-  const uint32_t word = reinterpret_cast<const uint32_t*>(bits)[column >> 5 & 1];
-  const uint8_t state = mask.states[block];
-  return !(state & PackedMask::kSomeHidden) ? ~0u : state & PackedMask::kSomeVisible ? word : 0;
-}
-
 template <typename Config, int kColumns>
 class VisibleBits {
  public:
@@ -34,15 +22,10 @@ class VisibleBits {
         words_[half][word] = low_bits(seen.end - first) & ~low_bits(seen.begin - first);
       }
     }
-    if (!Config::has(kMasks, tile.params.features)) return;
-    if (tile.column < work.columns.solid_from) {
-      narrow(tile, [&](int, int column) { return work.columns.real_bits[column >> 5]; });
-    }
-    if (tile.params.mask) {
-      narrow(tile, [&](int half, int column) {
-        return mask_word<Config::kTransposed>(tile.params.mask, work.batch, tile.rows.head[half],
-                                              tile.rows.index[half], column);
-      });
+    if constexpr (Config::kHoles) {
+      if (!Config::has(kMasks, tile.params.features)) return;
+      if (tile.column < work.columns.solid_from) narrow_by_padding(tile);
+      if (tile.params.mask) narrow_by_mask(tile);
     }
   }
 
@@ -55,12 +38,32 @@ class VisibleBits {
  private:
   static constexpr int kWords = ceil_div(kColumns, 32);
 
-  template <typename BitsAt>
-  TE_DEVICE void narrow(const ScoreTile& tile, BitsAt bits_at) {
+  TE_DEVICE void narrow_by_padding(const ScoreTile& tile) {
     const int shift = lane_column() + (kColumns < 32 ? tile.column % 32 : 0);
     TE_UNROLL
     for (int i = 0; i < 2 * kWords; ++i) {
-      words_[i % 2][i / 2] &= bits_at(i % 2, tile.column + i / 2 * 32) >> shift;
+      words_[i % 2][i / 2] &= tile.work.columns.real_bits[(tile.column >> 5) + i / 2] >> shift;
+    }
+  }
+
+  // Under a mask, a lane's two rows have one head, and so lie in the same blocks.
+  TE_DEVICE void narrow_by_mask(const ScoreTile& tile) {
+    constexpr int kBlock = PackedMask::kBlock;
+    const PackedMask& mask = tile.params.mask;
+    const int row = tile.rows.index[0];
+    TE_UNROLL
+    for (int first = 0; first < kColumns; first += kBlock) {
+      const int column = tile.column + first;
+      const int64_t block =
+          mask.block_at(tile.work.batch, tile.rows.head[0], Config::kTransposed ? column : row,
+                        Config::kTransposed ? row : column);
+      TE_UNROLL
+      for (int half = 0; half < 2; ++half) {
+        uint64_t bits = mask.visible_in(block, tile.rows.index[half], Config::kTransposed);
+        bits >>= lane_column() + (kColumns < kBlock ? tile.column % kBlock : 0);
+        words_[half][first / 32] &= bits;
+        if constexpr (kColumns >= kBlock) words_[half][first / 32 + 1] &= bits >> 32;
+      }
     }
   }
 

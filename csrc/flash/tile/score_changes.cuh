@@ -1,4 +1,4 @@
-// Softcap, a bias tensor and ALiBi: each a pass over the fragment.
+// Softcap, a score function, a bias tensor and ALiBi: each a pass over the fragment.
 #pragma once
 
 #include "flash/tile/score_tile.cuh"
@@ -77,11 +77,17 @@ TE_DEVICE void add_alibi(const ScoreTile& tile, Fragment<kColumns>& scores) {
   });
 }
 
+template <typename Config>
+TE_DEVICE float capped(const Params& params, float product) {
+  product *= params.constants.cap_input;
+  return kIsFloat32<typename Config::Element> ? tanhf(product) : fast_tanh(product);
+}
+
 // Leaves tanh(scale * product / softcap), or the product with no softcap.
 template <typename Config, int kColumns>
 TE_DEVICE void cap_products(const Params& params, Fragment<kColumns>& products) {
   if (!Config::has(kSoftcap, params.features)) return;
-  products.for_each([&](float& x, int, int) { x = fast_tanh(x * params.constants.cap_input); });
+  products.for_each([&](float& x, int, int) { x = capped<Config>(params, x); });
 }
 
 // Turns capped products into scores, in units of constants.unit.
@@ -89,6 +95,7 @@ template <typename Config, int kColumns, typename BiasSource>
 TE_DEVICE void add_biases(const ScoreTile& tile, const BiasSource& bias,
                           Fragment<kColumns>& scores) {
   const Params& params = tile.params;
+  if constexpr (Config::kHasFunction) Config::apply_function(tile, scores);
   if (Config::has(kBias, params.features)) bias.add_to(tile, scores);
   if (Config::kGeneral && params.constants.factor != 1) {
     scores.for_each([&](float& score, int, int) { score *= params.constants.factor; });

@@ -45,6 +45,8 @@ TE_DEVICE void differentiate_scores(const ScoreTile& tile, Statistics& statistic
                                     Await await_grads) {
   constexpr bool kNeedsGrads = Config::kPass != Pass::kDv;
   constexpr bool kRecentres = Config::kPrecise && Config::kPass == Pass::kDq;
+  constexpr bool kThroughFunction =
+      Config::kHasFunction && kNeedsGrads && Config::kPass != Pass::kDbias;
   const unsigned features = tile.params.features;
   const bool drops = Config::has(kDropout, features);
   const auto update_grads = [&](auto update) {
@@ -65,6 +67,7 @@ TE_DEVICE void differentiate_scores(const ScoreTile& tile, Statistics& statistic
     if (Config::kPass != Pass::kDbias && Config::has(kSoftcap, features)) {
       update_grads([](float grad, float tanh, float) { return grad * fmaf(-tanh, tanh, 1); });
     }
+    if constexpr (kThroughFunction) Config::multiply_by_slope(tile, probs, grads);
     with_mask<Config, kColumns, false>(
         tile, [&](auto hide) { recompute_probs<Config>(tile, statistics, bias, hide, probs); });
     if constexpr (kRecentres) {
@@ -74,9 +77,12 @@ TE_DEVICE void differentiate_scores(const ScoreTile& tile, Statistics& statistic
                                   prob * (uncapped.at(half, offset) - grads.at(half, offset)));
       });
     }
-    update_grads([](float grad, float prob, float) { return grad * prob; });
+    update_grads([](float grad, float prob, float) {
+      return kThroughFunction && prob == 0 ? 0 : grad * prob;
+    });
     if (Config::kSecondGradient && drops) kept.drop(probs);
   } else {
+    [[maybe_unused]] const Fragment<kColumns> products = probs;
     with_mask<Config, kColumns, true>(tile, [&](auto hide) {
       recompute_probs<Config>(tile, statistics, bias, hide, probs);
       if (kNeedsGrads) statistics.fetch_deltas();
@@ -91,6 +97,7 @@ TE_DEVICE void differentiate_scores(const ScoreTile& tile, Statistics& statistic
       }
       prob = survivor;
     });
+    if constexpr (kThroughFunction) Config::backpropagate(tile, products, grads);
   }
   if constexpr (kRecentres) statistics.remainders.template add<Config>(tile, grads);
 }

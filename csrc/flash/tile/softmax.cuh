@@ -64,8 +64,10 @@ class OnlineSoftmax {
         return false;
       }
       origins = raise_max(tile.params.constants, scores);
-      // Many scores just short of the slack would lose every later bet too.
-      if (__all_sync(kAllLanes, correction_[0] == 1 && correction_[1] == 1)) --futile_bets_left_;
+      // Many scores just short of the slack would lose every later bet too, and so would a score
+      // function that rises from tile to tile.
+      const bool stayed = __all_sync(kAllLanes, correction_[0] == 1 && correction_[1] == 1);
+      if (stayed || Config::kHasFunction) --futile_bets_left_;
     }
     add(exponentiate(tile, kept, scores, origins.of_row, probs));
     return true;

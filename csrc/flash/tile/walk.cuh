@@ -23,8 +23,11 @@ class TileWalk {
 
   TE_DEVICE bool done() const { return column_ < begin_; }
   TE_DEVICE int column() const { return column_; }
-  // Counting hidden ones, but not the current one.
-  TE_DEVICE int tiles_left() const { return (column_ - begin_) / kColumns; }
+  // At most, and not counting the current one.
+  TE_DEVICE int tiles_left() const {
+    if (!skips()) return (column_ - begin_) / kColumns;
+    return __popc(visible_) - 1 + larger(unscanned_ + kColumns - begin_, 0) / kColumns;
+  }
 
   // These two speak of one group of the work's rows.
   TE_DEVICE bool is_hidden(int group) const {
@@ -34,12 +37,12 @@ class TileWalk {
   TE_DEVICE bool needs_mask(int group = 0) const {
     const Range& all = work_.reach[group].all;
     return (column_ < all.begin) | (column_ + kColumns > all.end) |
-           (skips() ? (partial_ & visible_ & -visible_) != 0 : has_mask());
+           (skips() ? (partial_ & 1) != 0 : has_mask());
   }
 
   TE_DEVICE void advance() {
     if (skips()) {
-      visible_ &= visible_ - 1;
+      visible_ &= ~1u;
       seek();
     } else {
       column_ -= kColumns;
@@ -60,36 +63,52 @@ class TileWalk {
   TE_DEVICE bool has_mask() const { return Config::kHoles && params_.mask; }
   TE_DEVICE bool skips() const { return has_mask() && !Config::kIsWhole; }
 
+  // The union of a tile's blocks, and how many columns from its last one down are surely hidden.
+  struct Survey {
+    int state, hidden_columns;
+  };
+
+  // Each lane looks at one tile.
   TE_DEVICE void seek() {
-    for (; !visible_ && unscanned_ >= begin_; unscanned_ -= 32 * kColumns) {
-      const int column = unscanned_ - lane_index() * kColumns;
-      const int state = column >= begin_ ? state_of_tile(column) : 0;
-      visible_ = __ballot_sync(kAllLanes, state & PackedMask::kSomeVisible);
-      partial_ = __ballot_sync(kAllLanes, state & PackedMask::kSomeHidden);
+    while (!visible_ && unscanned_ >= begin_) {
+      column_ = unscanned_;
+      const int column = column_ - lane_index() * kColumns;
+      const Survey survey = column >= begin_ ? survey_tile(column) : Survey{};
+      visible_ = __ballot_sync(kAllLanes, survey.state & MaskEntry::kSomeVisible);
+      partial_ = __ballot_sync(kAllLanes, survey.state & MaskEntry::kSomeHidden);
+      const int hidden_tiles = __shfl_sync(kAllLanes, survey.hidden_columns, 31) / kColumns;
+      unscanned_ -= (31 + larger(hidden_tiles, 1)) * kColumns;
     }
-    column_ = visible_ ? unscanned_ + (33 - __ffs(visible_)) * kColumns : -1;
+    const int hidden_tiles = __ffs(visible_ | 1u << 31) - 1;
+    column_ = visible_ ? column_ - hidden_tiles * kColumns : -1;
+    visible_ >>= hidden_tiles, partial_ >>= hidden_tiles;
   }
 
-  TE_DEVICE int state_of_tile(int first_column) const {
-    int state = 0;
+  TE_DEVICE Survey survey_tile(int first_column) const {
+    constexpr int kBlock = PackedMask::kBlock;
+    int state = 0, run = kUnbounded;
     TE_UNROLL
-    for (int down = 0; down < Config::kRows; down += PackedMask::kBlock) {
+    for (int down = 0; down < Config::kRows; down += kBlock) {
       TE_UNROLL
-      for (int across = 0; across < kColumns; across += PackedMask::kBlock) {
+      for (int across = 0; across < kColumns; across += kBlock) {
         const int row = work_.row + down, column = first_column + across;
         const int query = Config::kTransposed ? column : row;
         const int key = Config::kTransposed ? row : column;
-        state |= params_.mask.states[params_.mask.block_at(work_.batch, head_, query, key)];
+        const PackedMask& mask = params_.mask;
+        const MaskEntry entry = mask.entry_of(mask.block_at(work_.batch, head_, query, key));
+        state |= entry.state();
+        if (across + kBlock >= kColumns) run = smaller(run, entry.hidden_run(Config::kTransposed));
       }
     }
-    return state;
+    // A narrow tile may end inside its block.
+    return {state, run * kBlock - larger(kBlock - kColumns, 0)};
   }
 
   const Params& params_;
   const Work& work_;
   int head_, begin_, column_;
-  int unscanned_;                       // the tile after the 32 tiles that the two words describe
-  uint32_t visible_ = 0, partial_ = 0;  // the lowest bit of visible_ is the current tile
+  int unscanned_;  // the first tile that the two words do not describe, and that may be visible
+  uint32_t visible_ = 0, partial_ = 0;  // bit 0 is the current tile
 };
 
 }  // namespace te_attn::flash

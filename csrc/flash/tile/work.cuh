@@ -3,6 +3,7 @@
 
 #include "flash/params.h"
 #include "flash/pass.h"
+#include "flash/tile/mask_order.cuh"
 
 namespace te_attn::flash {
 
@@ -51,9 +52,14 @@ struct Place {
   int head, tile;
 };
 
+template <bool kMayHaveMask = false>
 TE_DEVICE Place place_of(const Params& params, unsigned index) {
   const Schedule& schedule = params.schedule;
   if (index >= schedule.max_works) return {-1};
+  if (kMayHaveMask && schedule.order) {
+    const RankedTile ranked = ranked_tile(params, index);
+    return {ranked.batch, ranked.head, ranked.tile};
+  }
   const auto tile_of = [&](int rank, int tiles) {
     return schedule.last_tile_first ? tiles - 1 - rank : rank;
   };
