@@ -14,7 +14,7 @@ def test_the_support_table_follows_the_rules():
     assert script["PAGE"].read_text() == script["updated_page"](), "run scripts/support_table.py"
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/usage.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/usage.md", "docs/score-functions.md"])
 def test_the_examples_run(page, capsys):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     exec("\n".join(blocks), names := {})

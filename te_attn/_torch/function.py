@@ -69,6 +69,8 @@ def attention(
         q_descale, k_descale, v_descale: What float8_e4m3fn inputs are multiplied by: float32
             tensors that broadcast to [batch, kv_heads]. Keys and values may be e4m3 without the
             queries. The output has the queries' dtype, or else bfloat16, and no gradient.
+        score_fn: FlexAttention's `(score, batch, head, q_index, kv_index)`, which gives a new
+            score. docs/score-functions.md says what it may do.
 
     Returns:
         The output with its heads merged into the last axis. With `return_lse` or

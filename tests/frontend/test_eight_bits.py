@@ -1,11 +1,12 @@
 """e4m3 inputs on any backend, and the ways to permit 8-bit products."""
 
+import sys
 import threading
 from types import SimpleNamespace
 
 import pytest
 import torch
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import CheckpointError, checkpoint
 
 import te_attn
 from harness import targets
@@ -178,6 +179,28 @@ def test_autocast_nests_reads_recipes_and_keeps_to_its_thread(compiled):
     assert not is_permitted()
     with pytest.raises(TypeError, match="recipe is 'hybrid'"), te_attn.autocast(True, "hybrid"):
         pass
+
+
+def test_transformer_engines_autocast_permits_it_by_its_recipe(monkeypatch):
+    state, module = SimpleNamespace(fp8_dpa=True, is_on=True), te_attn.DotProductAttention(4, 8)
+    manager = SimpleNamespace(is_fp8_enabled=lambda: state.is_on, get_fp8_recipe=lambda: state)
+    quantization = SimpleNamespace(FP8GlobalStateManager=manager)
+    monkeypatch.setitem(sys.modules, "transformer_engine.pytorch.quantization", quantization)
+    assert selection(module).problem.fp8
+    with te_attn.autocast(False):
+        assert not selection(module).problem.fp8
+    for state.fp8_dpa, state.is_on in ((True, False), (False, True)):
+        assert not selection(module).problem.fp8
+
+
+def test_a_rerun_in_other_bits_than_the_first_run_is_an_error(wide, monkeypatch):
+    monkeypatch.setattr(Wide, "why_16_bits", lambda *_: None)
+    monkeypatch.setattr(Wide, "forward", UnfusedBackend.forward)
+    qkv = torch.randn(3, 5, 2, 4, 8, requires_grad=True)
+    with te_attn.autocast():
+        out = checkpoint(te_attn.attention, *qkv, use_reentrant=False)
+    with pytest.raises(CheckpointError):
+        out.sum().backward()
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

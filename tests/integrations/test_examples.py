@@ -26,6 +26,10 @@ def test_flash_attn_3(printed_by):
     assert printed_by("flash_attn_3.py").count("matches torch") == 2
 
 
+def test_score_function(printed_by):
+    assert "look back by [3, 3]" in printed_by("score_function.py")
+
+
 def test_vision_tower(printed_by):
     pytest.importorskip("transformers")
     assert "matches sdpa" in printed_by("vision_tower.py")

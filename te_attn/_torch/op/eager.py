@@ -35,7 +35,9 @@ class _Attention(torch.autograd.Function):
         plan, operands = call
         out, lse, residual, _, out_residual = call[:] = plan.run(operands)
         ctx.call = plan, plan.selection
-        ctx.save_for_backward(*operands, out, lse, residual, None, out_residual)
+        # A checkpoint's rerun that has lost its `autocast` then saves too few, and torch raises.
+        mark = lse if plan.selection.uses_fp8 else None
+        ctx.save_for_backward(*operands, out, lse, residual, None, out_residual, mark)
         if not plan.options.return_lse:
             return out
         ctx.set_materialize_grads(False)
@@ -44,7 +46,7 @@ class _Attention(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None = None) -> Any:
         tensors, (forward, selection) = ctx.saved_tensors, ctx.call
-        operands, results = tensors[:_OPERAND_COUNT], tensors[_OPERAND_COUNT:]
+        operands, results = tensors[:_OPERAND_COUNT], tensors[_OPERAND_COUNT:-1]
         dlse = None if dlse is None else dlse.contiguous()
         is_watched = torch.is_grad_enabled() or count_dispatch_modes()
         purpose = forward, selection.backend, is_watched  # the forward's plan holds its modes
