@@ -251,6 +251,25 @@ def test_cuda_graph_reads_the_captured_tensor_anew(target):
         torch.testing.assert_close(replayed, step(), atol=1e-3, rtol=0.01)
 
 
+@anywhere
+@pytest.mark.parametrize("is_paged", [False, True])
+@torch.no_grad()
+def test_new_tokens_have_their_positions_in_the_cached_sequence(target, is_paged):
+    (q, k, v), table = inputs(target)
+    size, paging = q.shape[3], {"is_paged": True, "total_num_pages": 2, "page_size": 16}
+    cache = te_attn.InferenceParams(2, 16, 4, size, q.dtype, **paging if is_paged else {})
+    cache.allocate_memory(1)
+    module = te_attn.DotProductAttention(4, size, qkv_format="bshd")
+    expected = module(q, k, v, score_fn=relative(table))
+    as_mask = {"attn_mask_type": "arbitrary", "attention_mask": q.new_ones(3, 3).triu(1).bool()}
+    for start, stop, keywords in ((0, 6, {}), (6, 7, {}), (7, 9, {}), (9, 12, as_mask)):
+        cache.pre_step(dict.fromkeys((0, 1), stop - start))
+        new = (x[:, start:stop] for x in (q, k, v))
+        out = module(*new, inference_params=cache, score_fn=relative(table), **keywords)
+        error = (out - expected[:, start:stop]).norm() / out.norm()
+        assert error < (0.01 if target.is_gpu else 1e-12)
+
+
 def test_second_derivatives_and_torch_func():
     qkv, table = inputs(seq=3)
     q, k, v = (x[:1, :, :, :2].detach().requires_grad_() for x in qkv)
