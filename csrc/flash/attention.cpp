@@ -19,7 +19,7 @@ bool has_aligned_rows(const Tensor& matrix, DType dtype) {
 
 // The matrix itself if the kernels can use it, or else scratch with rows padded to whole chunks.
 Tensor writable(const Call& call, const Tensor& matrix, DType dtype) {
-  if (has_aligned_rows(matrix, dtype)) return matrix;
+  if (!matrix || has_aligned_rows(matrix, dtype)) return matrix;
   Tensor padded = matrix;
   padded.size[3] = round_up(matrix.size[3], kWidthStep);
   padded.data = call.allocate<uint8_t>(make_contiguous(padded) * element_bytes(dtype));
@@ -42,7 +42,8 @@ void forward_by_parts_of_v(const Call& call, const Problem& problem, const Tenso
   const int width = tensors.inputs.v.size[3];
   for (int first = 0; first < width; first += kWidestValues) {
     Tensors part = tensors;
-    for (Tensor* matrix : {&part.inputs.v, &part.outputs.out}) {
+    for (Tensor* matrix : {&part.inputs.v, &part.outputs.out, &part.outputs.out_residual}) {
+      if (!*matrix) continue;
       matrix->data = matrix->at<uint16_t>(0, 0, 0, first);
       matrix->size[3] = smaller(width - first, kWidestValues);
     }
@@ -56,13 +57,15 @@ void run_pass(const Call& call, const Problem& problem, const Tensors& given) {
   for (Tensor* input : {&used.inputs.q, &used.inputs.k, &used.inputs.v}) {
     *input = readable(call, *input, dtype);
   }
+  constexpr Tensor Outputs::* kOutputs[] = {&Outputs::out, &Outputs::out_residual};
   if (!given.dout) {
-    used.outputs.out = writable(call, given.outputs.out, dtype);
+    for (auto which : kOutputs) used.outputs.*which = writable(call, given.outputs.*which, dtype);
     forward_by_parts_of_v(call, problem, used);
-    copy_if_apart(call, used.outputs.out, given.outputs.out, dtype);
+    for (auto which : kOutputs)
+      copy_if_apart(call, used.outputs.*which, given.outputs.*which, dtype);
     return;
   }
-  used.outputs.out = readable(call, given.outputs.out, dtype);
+  for (auto which : kOutputs) used.outputs.*which = readable(call, given.outputs.*which, dtype);
   used.dout = readable(call, given.dout, dtype);
   constexpr Tensor Gradients::* kMatrices[] = {&Gradients::dq, &Gradients::dk, &Gradients::dv};
   for (auto which : kMatrices) {

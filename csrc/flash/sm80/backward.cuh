@@ -160,7 +160,7 @@ __global__ void __launch_bounds__(Config::kThreads, Config::kBlocksPerSm)
       Operand<kColumns> packed_probs[kStrips], packed_grads[kStrips];
       TE_UNROLL
       for (int strip = 0; strip < kStrips; ++strip) {
-        const auto& statistics = pick<kTransposed>(shared.statistics[stage], row_statistics[strip]);
+        auto& statistics = pick<kTransposed>(shared.statistics[stage], row_statistics[strip]);
         const ScoreTile tile =
             noting_large_scores({params, work, rows[strip], column, needs_mask}, statistics);
         KeepBits<Config, kColumns> kept;
@@ -192,6 +192,10 @@ __global__ void __launch_bounds__(Config::kThreads, Config::kBlocksPerSm)
 
   TE_UNROLL
   for (int strip = 0; strip < kStrips; ++strip) {
+    if constexpr (Config::kPrecise && !kTransposed) {
+      row_statistics[strip].remainders.template correct<Config>(
+          params, work, Config::strip_row(strip) + lane_row(), first_gradient[strip]);
+    }
     store_gradients<Config>(params, work, Config::strip_row(strip) + lane_row(),
                             first_gradient[strip], second_gradient[strip]);
   }

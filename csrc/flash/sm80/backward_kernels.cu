@@ -7,17 +7,19 @@ namespace te_attn::flash::sm80 {
 namespace {
 
 template <typename Features, Pass kPass, int kWarps, int kStrips, int kColumns,
-          int kBlocksPerSm = 1>
-void add(Lengths lengths = Lengths::kAny) {
+          int kBlocksPerSm = 1, Lengths kLengths = Lengths::kAny>
+void add() {
   using Shape = Config<BuiltHeads, Features, kPass, kWarps, kStrips, kColumns, kBlocksPerSm>;
   if constexpr (kPass == Pass::kDbias) {
     CatalogueEntry& entry = add_to_catalogue<Shape, BiasGradientStorage<Shape>>(
-        Family::kSm80, {"flash/sm80/bias_gradient.cuh", "sm80::bias_gradient_kernel"}, lengths);
-    if constexpr (kIsBuilt<Shape>) entry.build(bias_gradient_kernel<Shape>);
+        Family::kSm80, {"flash/sm80/bias_gradient.cuh", "sm80::bias_gradient_kernel"}, kLengths);
+    if constexpr (kIsBuilt<Shape> && kLengths != Lengths::kShort)
+      entry.build(bias_gradient_kernel<Shape>);
   } else {
     CatalogueEntry& entry = add_to_catalogue<Shape, BackwardStorage<Shape>>(
-        Family::kSm80, {"flash/sm80/backward.cuh", "sm80::backward_kernel"}, lengths);
-    if constexpr (kIsBuilt<Shape>) entry.build(backward_kernel<Shape>);
+        Family::kSm80, {"flash/sm80/backward.cuh", "sm80::backward_kernel"}, kLengths);
+    if constexpr (kIsBuilt<Shape> && kLengths != Lengths::kShort)
+      entry.build(backward_kernel<Shape>);
   }
 }
 
@@ -26,7 +28,7 @@ template <int kHead, typename Features, int kKeys>
 void add_whole() {
   constexpr int kWarps = kKeys / 16, kWarpsPerSm = kHead <= 64 ? 12 : 8;
   constexpr int kQueries = kHead == 32 ? kKeys : smaller(kKeys, 32);
-  add<Features, Pass::kWholeBackward, kWarps, 1, kQueries, kWarpsPerSm / kWarps>(Lengths::kShort);
+  add<Features, Pass::kWholeBackward, kWarps, 1, kQueries, kWarpsPerSm / kWarps, Lengths::kShort>();
 }
 
 template <int kHead>
@@ -39,7 +41,7 @@ bool add_all() {
   if constexpr (kHead == 64 || kHead == 128) add_whole<kHead, General, 16>();
   if constexpr (kHead <= 64) {
     add_whole<kHead, With<kBias>, 64>();
-    add<With<kBias>, Pass::kDbias, 4, 1, 64, kHead == 32 ? 3 : 2>(Lengths::kShort);
+    add<With<kBias>, Pass::kDbias, 4, 1, 64, kHead == 32 ? 3 : 2, Lengths::kShort>();
   }
   if constexpr (kHead == 64 || kHead == 128) add_whole<kHead, General, 64>();
 

@@ -1,16 +1,35 @@
 // The forward tiles of the sm80 family, each list from the largest shared memory down to 99 KB.
 #include "flash/catalogue.cuh"
+#include "flash/sm80/decode.cuh"
 #include "flash/sm80/forward.cuh"
 
 namespace te_attn::flash::sm80 {
 namespace {
 
-template <typename Features, Pass kPass, int kWarps, int kStrips, int kColumns, int kBlocksPerSm>
-void add(Lengths lengths = Lengths::kAny) {
+template <typename Features, Pass kPass, int kWarps, int kStrips, int kColumns, int kBlocksPerSm,
+          Lengths kLengths = Lengths::kAny>
+void add() {
   using Shape = Config<BuiltHeads, Features, kPass, kWarps, kStrips, kColumns, kBlocksPerSm>;
   CatalogueEntry& entry = add_to_catalogue<Shape, ForwardStorage<Shape>>(
-      Family::kSm80, {"flash/sm80/forward.cuh", "sm80::forward_kernel"}, lengths);
-  if constexpr (kIsBuilt<Shape>) entry.build(forward_kernel<Shape>);
+      Family::kSm80, {"flash/sm80/forward.cuh", "sm80::forward_kernel"}, kLengths);
+  if constexpr (kIsBuilt<Shape> && kLengths != Lengths::kShort) entry.build(forward_kernel<Shape>);
+}
+
+// Three stages of 32 KB.
+template <typename Features>
+void add_decoding() {
+  using Shape = DecodeConfig<BuiltHeads, Features, 4, 2048 / BuiltHeads::kHeadQk, 3>;
+  CatalogueEntry& entry = add_to_catalogue<Shape, DecodeStorage<Shape>>(
+      Family::kSm80, {"flash/sm80/decode.cuh", "sm80::decode_kernel"}, Lengths::kAny);
+  if constexpr (kIsBuilt<Shape> && !Shape::kGeneral) entry.build(decode_kernel<Shape>);
+}
+
+// The tiles that batch invariance needs, where no other kernel has them.
+template <typename Features, Pass kPass, int kWarps, int kColumns>
+void add_invariant() {
+  using Shape = Config<BuiltHeads, Features, kPass, kWarps, 1, kColumns>;
+  add_to_catalogue<Shape, ForwardStorage<Shape>>(
+      Family::kSm80, {"flash/sm80/forward.cuh", "sm80::forward_kernel"}, Lengths::kAny);
 }
 
 template <int kHead>
@@ -18,11 +37,11 @@ bool add_all() {
   constexpr Pass kForward = Pass::kForward;
   if constexpr (kHead <= 128) {
     constexpr int kWarpsPerSm = kHead == 32 ? 24 : kHead == 64 ? 16 : 12;
-    add<Plain, kForward, 2, 1, 32, kWarpsPerSm / 2>(Lengths::kShort);
-    add<Plain, kForward, 4, 1, 64, kWarpsPerSm / 4>(Lengths::kShort);
+    add<Plain, kForward, 2, 1, 32, kWarpsPerSm / 2, Lengths::kShort>();
+    add<Plain, kForward, 4, 1, 64, kWarpsPerSm / 4, Lengths::kShort>();
     if constexpr (kHead == 32)
-      add<Only<kBias>, kForward, 4, 1, 64, kWarpsPerSm / 4>(Lengths::kShort);
-    if constexpr (kHead == 64) add<With<kBias>, kForward, 4, 1, 64, 4>(Lengths::kShort);
+      add<Only<kBias>, kForward, 4, 1, 64, kWarpsPerSm / 4, Lengths::kShort>();
+    if constexpr (kHead == 64) add<With<kBias>, kForward, 4, 1, 64, 4, Lengths::kShort>();
   }
   // Two strips per warp halve the loads of K and V, where the registers allow it.
   if constexpr (kHead == 64) {
@@ -38,10 +57,14 @@ bool add_all() {
     add<Plain, kForward, 4, 1, 64, 2>();
     add<General, kForward, 4, 1, 64, 2>();
   }
-  // Decoding is bound by memory, which a long cache reads best in large pieces.
+  if constexpr (kHead == 128) add_invariant<Plain, kForward, 4, 128>();
   if constexpr (kHead == 64 || kHead == 128) {
-    add<Plain, Pass::kDecode, 1, 1, 128, 3>(Lengths::kLong);
-    add<Plain, Pass::kDecode, 1, 1, 32, kHead == 64 ? 16 : 8>(Lengths::kShort);
+    add_invariant<General, kForward, 4, 128>();
+    add<Plain, Pass::kDecode, 1, 1, 128, 3, Lengths::kLong>();
+    add_decoding<Plain>();
+    add_decoding<General>();
+    add<Plain, Pass::kDecode, 1, 1, 32, kHead == 64 ? 16 : 8, Lengths::kShort>();
+    add<Plain, Pass::kDecode, 4, 1, 64, kHead == 64 ? 4 : 3, Lengths::kShort>();
   }
   if constexpr (kHead >= 64) add<General, Pass::kDecode, 1, 1, 32, 8>();
   return true;

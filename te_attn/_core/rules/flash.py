@@ -41,9 +41,10 @@ def _rows_fit(problem: Problem, device: Device) -> str | None:
     return f"it takes up to {_MAX_ROWS} tokens, not {rows}" if rows > _MAX_ROWS else None
 
 
-def _has_no_exactness_switch(problem: Problem, device: Device) -> str | None:
-    asked = sorted(problem.features & {"precise", "batch_invariant"})
-    return f"its GPU kernels do not offer {' or '.join(asked)}" if asked else None
+def _exact_kernels_compile(problem: Problem, device: Device) -> str | None:
+    if (problem.precise or problem.batch_invariant) and "flash_nvrtc" not in device.built:
+        return f"its precise and batch-invariant kernels need NVRTC for {device}, and there is none"
+    return None
 
 
 def _is_not_float64(problem: Problem, device: Device) -> str | None:
@@ -64,7 +65,7 @@ _GPU_RULES = (
     _heads_fit,
     _rows_fit,
     _paged_is_inference,
-    _has_no_exactness_switch,
+    _exact_kernels_compile,
 )
 _CPU_RULES = (lambda _, cpu: not_built("flash_cpu", cpu), _is_not_float64, _paged_is_inference)
 
