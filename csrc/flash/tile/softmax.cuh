@@ -64,10 +64,10 @@ class OnlineSoftmax {
         return false;
       }
       origins = raise_max(tile.params.constants, scores);
-      // Many scores just short of the slack would lose every later bet too, and so would a score
-      // function that rises from tile to tile.
+      // Many scores just short of the slack would lose every later bet too, and so would a trend
+      // that rises from tile to tile.
       const bool stayed = __all_sync(kAllLanes, correction_[0] == 1 && correction_[1] == 1);
-      if (stayed || Config::kHasFunction) --futile_bets_left_;
+      if (stayed || kHasTrend) --futile_bets_left_;
     }
     add(exponentiate(tile, kept, scores, origins.of_row, probs));
     return true;
@@ -147,6 +147,8 @@ class OnlineSoftmax {
  private:
   // Under this, no score has passed its row's maximum by the slack.
   static constexpr float kLargestSum = 0.99f * (1 << ScoreConstants::kMostSlack);
+  // Scores that change with distance have wide gaps within a tile, which then foretell nothing.
+  static constexpr bool kHasTrend = (Config::kRequired & kAlibi) || Config::kHasFunction;
   // From a row's maximum in a tile down to one of its scores, in powers of two.
   static constexpr float kWideGap = 20, kMaskedGap = 1024;
 
@@ -238,8 +240,8 @@ class OnlineSoftmax {
       // Among scores that are spread widely, a new maximum is likely to be far above the old.
       const float gap = (tile_max[1] - scores.at(1, 0)) * constants.log2_unit;
       const int wide_gaps = __popc(__ballot_sync(kAllLanes, gap > kWideGap && gap < kMaskedGap));
-      is_settled_ =
-          !any_is_large && constants.max_slack > 0 && wide_gaps < 16 && futile_bets_left_ > 0;
+      is_settled_ = !any_is_large && constants.max_slack > 0 && futile_bets_left_ > 0 &&
+                    (kHasTrend || wide_gaps < 16);
     }
     if (any_is_large) {
       // Such a row's maximum is subtracted before its scores are scaled, which is exact.
