@@ -159,6 +159,10 @@ class Planner:
     def _flash(self) -> Iterator[Unit]:
         gencodes = self._gencodes(self.config.tensor_core_targets)
         families = ["-DTE_ATTN_WITH_SM90"] * bool(self.hopper_sources)
+        for source in self.config.sources("flash/sliced", "*.cpp"):
+            yield self._host(source)
+        for source in self.config.sources("flash/sliced", "*.cu"):  # a list, with no device code
+            yield self._cuda(source, *gencodes[:1])
         for source in self.config.sources("flash", "*.cpp"):
             yield self._host(source, *families, f"-I{self.cuda_folder}")
         for source in self.config.sources("flash/support", "*.cu"):

@@ -2,6 +2,7 @@
 
 #include "flash/driver.h"
 #include "flash/passes.h"
+#include "flash/sliced/choice.h"
 #include "flash/support/support.h"
 
 namespace te_attn::flash {
@@ -9,7 +10,6 @@ namespace {
 
 constexpr int kChunkBytes = 16;  // that the kernels move at a time
 constexpr int kWidthStep = 8;    // of a row, in elements
-constexpr int kWidestValues = 256;
 
 bool has_aligned_rows(const Tensor& matrix, DType dtype) {
   const int64_t strides = matrix.stride[0] | matrix.stride[1] | matrix.stride[2];
@@ -36,9 +36,13 @@ Tensor readable(const Call& call, const Tensor& matrix, DType dtype) {
   return usable;
 }
 
-// A wider output would not fit the registers, so each part of v has a forward of its own. They all
-// write the same statistics.
+// Outside the sliced family a wider output would not fit the registers, so each part of v has a
+// forward of its own. They all write the same statistics.
 void forward_by_parts_of_v(const Call& call, const Problem& problem, const Tensors& tensors) {
+  if (sliced::serves(call.target, problem, tensors.inputs, Pass::kForward)) {
+    return forward(call, problem, tensors);
+  }
+  constexpr int kWidestValues = sliced::kWidestWholeHead;
   const int width = tensors.inputs.v.size[3];
   for (int first = 0; first < width; first += kWidestValues) {
     Tensors part = tensors;

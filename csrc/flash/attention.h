@@ -8,7 +8,8 @@
 namespace te_attn::flash {
 
 // Needs no GPU, and throws if no kernel fits. Of the tensors' addresses it reads only whether they
-// are null, and their remainders modulo 16.
+// are null, and their remainders modulo 16; and, if the target allows, whether k and v share
+// theirs.
 size_t workspace_bytes(const Target& target, const Problem& problem, const Tensors& tensors);
 
 // The kernels of a pass that must be compiled before it runs. This needs no GPU either.

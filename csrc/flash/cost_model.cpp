@@ -2,6 +2,8 @@
 
 #include <cmath>
 
+#include "flash/sliced/choice.h"
+
 namespace te_attn::flash {
 namespace {
 
@@ -97,6 +99,7 @@ int64_t row_tiles(const Target& target, const Params& params, const Kernel& kern
 
 int key_splits(const Target& target, const Params& params, const Kernel& kernel) {
   if (kernel.pass != Pass::kDecode || params.problem.batch_invariant) return 1;
+  if (kernel.family == Family::kSliced) return sliced::key_splits(target, params, kernel);
   const int64_t tiles = larger<int64_t>(row_tiles(target, params, kernel), 1);
   const int most = larger(keys_per_tile(params.problem, kernel) / kMinSplitKeys, 1);
   const auto filling = [&](int waves) {

@@ -9,6 +9,7 @@
 #include "flash/cost_model.h"
 #include "flash/run_time.h"
 #include "flash/score_function.h"
+#include "flash/sliced/choice.h"
 #include "flash/sm90/tensor_maps.h"
 
 namespace te_attn::flash {
@@ -19,6 +20,7 @@ constexpr int kFewestHopperKeys = 256;                      // for which a large
 constexpr int kSmallestPageBox = 8;                         // the period of the swizzle
 
 Family family_for(const Call& call, const Params& params, Pass pass) {
+  if (sliced::serves(call.target, params.problem, params.inputs, pass)) return Family::kSliced;
   const bool is_matrix = params.gradients.dbias.size[2] > 1;
   if (pass == Pass::kDbias && !(is_matrix && sm90::can_map_bias(params))) return Family::kSm80;
   const bool maps_pages = pass == Pass::kDecode && params.inputs.k.size[1] % kSmallestPageBox == 0;
@@ -30,7 +32,7 @@ unsigned features_in(Family family, Pass pass, const Params& params) {
   const bool stages_bias = family == Family::kSm90 || pass != Pass::kDbias;
   const bool is_usual_bias = params.bias_words() == 1 && sm90::can_map_bias(params);
   const bool is_rare = (stages_bias && params.inputs.bias && !is_usual_bias) ||
-                       (family == Family::kSm80 && params.inputs.page_table);
+                       (family != Family::kSm90 && params.inputs.page_table);
   // Any kernel that has room for ALiBi has room for a score function in its place.
   return params.features | (is_rare ? kRare : 0) | (params.score_on_host ? kAlibi : 0);
 }
@@ -73,6 +75,7 @@ bool packing_saves_tiles(const Params& params) {
 
 bool suits_lengths(const Kernel& kernel, const Target& target, const Params& params) {
   const Problem& problem = params.problem;
+  if (kernel.family == Family::kSliced) return sliced::suits(kernel, target, params);
   if (kernel.lengths == Lengths::kAny) return true;
   if (kernel.lengths == Lengths::kLong) {
     // One large block starts sooner, but several small ones read long streams faster.
@@ -120,7 +123,7 @@ CatalogueEntry* best_that_fits(const Call& call, const Params& params, Pass pass
         !(kernel->function || call.target.run_time)) {
       continue;
     }
-    if (family == Family::kSm80) return kernel;
+    if (family != Family::kSm90) return kernel;
     if (best && !have_same_heads(*kernel, *best)) break;
     const double time = estimated_time(call.target, params, *kernel);
     if (!best || time < least) best = kernel, least = time;
@@ -183,6 +186,11 @@ CatalogueEntry* find_kernel(const Call& call, const Params& params, Pass pass) {
 }
 
 CatalogueEntry* find_decoding_kernel(const Call& call, const Params& params) {
+  if (family_for(call, params, Pass::kDecode) == Family::kSliced) {
+    const Kernel* ordinary = find_kernel(call, params, Pass::kForward);
+    if (ordinary && !sliced::should_decode(call.target, params, *ordinary)) return nullptr;
+    return find_kernel(call, params, Pass::kDecode);
+  }
   if (CatalogueEntry* kernel = hopper_decoding_kernel(call, params)) return kernel;
   const int queries = params.problem.q.max_length;
   const int rows = queries * params.group;
@@ -209,7 +217,7 @@ void launch_kernel(const Call& call, Params& params, CatalogueEntry& kernel, int
     };
     params.score_on_host ? with(ScoredParams{params, *params.score_on_host}) : with(params);
   };
-  if (kernel.family == Family::kSm80) return launch(works, params.schedule.cluster_size);
+  if (kernel.family != Family::kSm90) return launch(works, params.schedule.cluster_size);
   params.stages_bias = kernel.bias_stages >= params.bias_words() && sm90::can_map_bias(params);
   if (params.inputs.page_table) {
     params.page_box_rows = std::gcd(params.inputs.k.size[1], kernel.columns);

@@ -30,6 +30,7 @@ struct Kernel {
   bool stores_by_tma, folds_statistics, joins_parts, may_be_precise;
   Lengths lengths;
   float pace;  // its speed on whole tiles, as a fraction of the best kernel's for its pass
+  bool needs_hopper = false, needs_values_in_keys = false;  // of the sliced family
 
   bool serves(unsigned features) const {
     return !(features & ~served_features) && !(required_features & ~features);
@@ -64,8 +65,8 @@ struct KernelInstance {
   }
 };
 
-// In the sm80 family, kernels for the same job stand in order of preference. In the sm90 family the
-// cost model chooses.
+// In the sm90 family the cost model chooses among kernels for the same job. In the others they
+// stand in order of preference.
 inline std::deque<CatalogueEntry>& catalogue() {
   static std::deque<CatalogueEntry> entries;
   return entries;

@@ -5,7 +5,7 @@
 
 namespace te_attn::flash {
 
-enum class Family { kSm80, kSm90 };
+enum class Family { kSm80, kSm90, kSliced };
 
 enum class Pass {
   kForward,

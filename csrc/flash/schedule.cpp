@@ -93,7 +93,8 @@ void order_works(const Call& call, const Params& params, const Kernel& kernel, S
 
   const int sum_bytes = sums_dq(kernel.pass) ? 4 * problem.head_qk : 0;
   const int column_bytes =
-      (2 * (problem.head_qk + problem.head_v) + sum_bytes) * schedule.heads_per_work;
+      (element_bytes(problem.dtype) * (problem.head_qk + problem.head_v) + sum_bytes) *
+      schedule.heads_per_work;
   if (uneven) {
     schedule.cached_columns = kCacheBytes / column_bytes;
     schedule.min_section_works = kMinSectionWaves * call.target.multiprocessors;

@@ -18,6 +18,7 @@ Target read_target(const bindings::Fields& source) {
   const std::vector<int64_t> bias_parts = source.integers("bias_parts");
   target.bias_batches = bias_parts.at(0), target.bias_heads = bias_parts.at(1);
   target.run_time = RunTimeKernels::named(source.text("run_time"));
+  target.compares_addresses = false;  // they are made up while a program is lowered
   return target;
 }
 

@@ -13,7 +13,10 @@ from hypothesis import strategies as st
 import te_attn
 from harness import Case, check, failure, packed, targets
 from harness.draw import (
+    FLOAT32_HEAD_SIZES,
     HEAD_SIZES,
+    KINDS,
+    LATENT_HEAD_SIZES,
     SCALE,
     SEED,
     WIDE_HEAD_SIZES,
@@ -127,18 +130,31 @@ def test_few_queries_over_many_keys(target, dtypes, count, paged):
     check_drawn(target, paged, 3 * count, draw)
 
 
-INFERENCE = {"train": False, "dropout": 0.0}  # a call with dropout is taken to train
-
-
-@pytest.mark.parametrize("kind", ["plain", "featured", "long keys", "paged"])
+@pytest.mark.parametrize("kind", KINDS)
 @on_own_backends
-def test_wide_heads_without_gradients(target, dtypes, count, kind):
-    def draw(random):
-        if kind in ("plain", "featured"):
-            return draw_case(random, WIDE_HEAD_SIZES, dtypes, kind == "featured", 300)
-        return draw_long_keys(random, WIDE_HEAD_SIZES, dtypes, kind == "paged", 2**19)
+def test_wide_heads(target, dtypes, count, kind):
+    check_drawn(target, kind, count, lambda random: KINDS[kind](random, WIDE_HEAD_SIZES, dtypes))
 
-    check_drawn(target, kind, 2 * count, lambda random: draw(random).but(**INFERENCE))
+
+@pytest.mark.parametrize("kind", KINDS)
+@on_own_backends
+def test_values_in_keys(target, dtypes, count, kind):
+    """As in absorbed MLA, where v is a view of k's first columns."""
+
+    def draw(random):
+        case = KINDS[kind](random, LATENT_HEAD_SIZES, dtypes)
+        return case.but(values_in_keys=True, packing="", declared=False)
+
+    check_drawn(target, f"latent {kind}", max(count // 2, 1), draw)
+
+
+@pytest.mark.parametrize("sizes", FLOAT32_HEAD_SIZES, ids=lambda sizes: "d{}-{}".format(*sizes[0]))
+@targets.on([*targets.FLASH_FAMILIES, targets.SM80_SMALL[0]])
+def test_float32_on_tensor_cores(target, sizes):
+    """The CPU's kernels draw float32 in the tests above."""
+    random = Random(f"{SEED} {target.name} {sizes}")
+    kinds = [*KINDS.values()] * max(round(SCALE), 1)
+    check([draw(random, sizes, ["fp32"]) for draw in kinds], target)
 
 
 LENGTHS = {"lengths_q": (200, 77), "lengths_kv": (200, 77)}

@@ -15,7 +15,9 @@ import torch
 import te_attn
 from harness import Call, make_data
 from harness.draw import (
+    FLOAT32_HEAD_SIZES,
     HEAD_SIZES,
+    KINDS,
     SCALE,
     SEED,
     WIDE_HEAD_SIZES,
@@ -37,8 +39,9 @@ DRAWS = {
     "short": lambda random: draw_short(random, SIZES, HALF),
     "long keys": lambda random: draw_long_keys(random, SIZES, HALF, False, 2**17),
     "paged": lambda random: draw_long_keys(random, SIZES, HALF, True, 2**17),
-    "wide": lambda random: draw_case(random, WIDE_HEAD_SIZES, HALF, True, 300).but(
-        train=False, dropout=0.0
+    "wide": lambda random: draw_case(random, WIDE_HEAD_SIZES, HALF, True, 300),
+    "float32": lambda random: random.choice([*KINDS.values()])(
+        random, random.choice(FLOAT32_HEAD_SIZES), ["fp32"]
     ),
     "wide paged": lambda random: draw_long_keys(random, WIDE_HEAD_SIZES, HALF, True, 2**17),
 }
@@ -92,8 +95,9 @@ def test_drawn_problem_has_a_kernel(dry_runs, kind, request, monkeypatch):
     assert dry_runs.count("forward") > count / 2  # the others are empty
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
 @pytest.mark.parametrize("length", [40, 300, 20000])
-def test_every_head_size_trains_with_every_feature(dry_runs, length):
+def test_every_head_size_trains_with_every_feature(dry_runs, length, dtype):
     """The tensors are never touched, so they take no memory."""
     features = {
         "attention_dropout": 0.1,
@@ -104,9 +108,10 @@ def test_every_head_size_trains_with_every_feature(dry_runs, length):
         "core_attention_bias": torch.empty(1, 1, length, length, requires_grad=True),
     }
     pairs = [(qk, v) for qk in range(8, 257, 8) for v in (qk, 64, 256)]
+    pairs += [(qk, v) for qk in (64, 264, 384, 392, 512, 520, 576) for v in (64, 384, 512)]
     for head_qk, head_v in pairs:
         shapes = [(length, 2, 4, head_qk), (length, 2, 2, head_qk), (length, 2, 2, head_v)]
-        qkv = [torch.empty(shape, dtype=torch.float16, requires_grad=True) for shape in shapes]
+        qkv = [torch.empty(shape, dtype=dtype, requires_grad=True) for shape in shapes]
         for keywords in ({}, features):
             out = te_attn.attention(*qkv, **keywords)
             torch.autograd.grad(out, qkv, out.detach())

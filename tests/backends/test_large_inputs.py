@@ -14,12 +14,9 @@ ON_GPU = [target for target in targets.EVERY_CHOICE if target.is_gpu]
 GIB = 2**30
 
 
-def random_leaves(*shapes):
+def random_leaves(*shapes, dtype=torch.bfloat16):
     torch.manual_seed(0)
-    return [
-        torch.randn(shape, device="cuda", dtype=torch.bfloat16, requires_grad=True)
-        for shape in shapes
-    ]
+    return [torch.randn(shape, device="cuda", dtype=dtype, requires_grad=True) for shape in shapes]
 
 
 def start_measuring():
@@ -82,13 +79,20 @@ def causal_step(q, k, v):
 
 
 @pytest.mark.parametrize("deterministic", [False, True])
-@pytest.mark.parametrize("heads", [(4, 1, 128), (2, 2, 64), (2, 1, 256)], ids=str)
+@pytest.mark.parametrize(
+    ("heads", "dtype"),
+    [(heads, torch.bfloat16) for heads in ((4, 1, 128), (2, 2, 64), (2, 1, 256), (2, 1, 512))]
+    + [((2, 1, 64), torch.float32)],
+    ids=str,
+)
 @targets.on(targets.FLASH_FAMILIES)
-def test_memory_is_linear_in_length(target, heads, deterministic, much_gpu_memory):
+def test_memory_is_linear_in_length(target, heads, dtype, deterministic, much_gpu_memory):
     query_heads, kv_heads, size = heads
     with target.active(deterministic):
         peak = start_measuring()
-        qkv = random_leaves((1, 131072, query_heads, size), *[(1, 131072, kv_heads, size)] * 2)
+        qkv = random_leaves(
+            (1, 131072, query_heads, size), *[(1, 131072, kv_heads, size)] * 2, dtype=dtype
+        )
         out, dout, *gradients = causal_step(*qkv)
     assert peak() <= 2 * sum(tensor.nbytes for tensor in (*qkv, out, *gradients))
     assert all(gradient.isfinite().all() for gradient in gradients)
@@ -114,7 +118,7 @@ def test_biases_and_masks_are_never_expanded(target, axes, deterministic):
 def test_fallback_never_holds_all_the_scores(target, much_gpu_memory):
     """They would take 64 GiB."""
     with target.active():
-        qkv = random_leaves(*[(1, 131072, 1, 512)] * 3)
+        qkv = random_leaves(*[(1, 131072, 1, 640)] * 3)
         peak = start_measuring()
         out, dout, dq, _, _ = causal_step(*qkv)
     assert peak() < 6 * GIB

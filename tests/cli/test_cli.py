@@ -52,7 +52,7 @@ def test_info_shows_our_variables_and_no_others(monkeypatch, capsys):
     assert "NVTE_FUSED_ATTN" in output and "private" not in output
 
 
-@pytest.mark.parametrize("line", ["--arch sm75", "--arch 8.6 --dtype float32", "--dtype fp64"])
+@pytest.mark.parametrize("line", ["--arch sm75", "--arch 8.6 --head-dim 640", "--dtype fp64"])
 def test_explain_falls_to_unfused_with_reasons(capsys, line):
     status, answer = explain(capsys, line)
     assert (status, answer["backend"]) == (0, "unfused")
@@ -63,8 +63,8 @@ def test_explain_falls_to_unfused_with_reasons(capsys, line):
     ("line", "flash", "fused"),
     [
         ("--arch sm90", [], []),
-        ("--arch sm90 --dtype fp32 --head-dim 20", ["bfloat16"], ["bfloat16", "multiple of 8"]),
-        ("--arch sm86 --head-dim 512", ["up to 256"], ["up to 128"]),
+        ("--arch sm90 --dtype fp32 --head-dim 20", [], ["bfloat16", "multiple of 8"]),
+        ("--arch sm86 --head-dim 640", ["up to 512"], ["up to 128"]),
         ("--arch sm86 --format thd --deterministic", [], ["nondeterministic", "bshd"]),
         ("--arch sm75", ["sm80"], ["sm80"]),
         ("--arch cpu", [], ["bfloat16", "sm80"]),

@@ -96,9 +96,7 @@ def test_a_full_build_runs_everything_and_accounts_for_every_backend(problem, de
 @given(problems(), made_up_devices)
 def test_architecture_decides_whether_there_is_a_fast_path(problem, device):
     eligible = select(problem, device, Settings()).eligible
-    fits = problem.dtype != "float32" and max(problem.head_qk, problem.head_v) <= (
-        256 if problem.needs_grad else 512
-    )
+    fits = problem.dtype != "float64" and problem.head_qk <= 576 and problem.head_v <= 512
     if device.kind == "cuda" and device.arch < 80:
         assert eligible == ("unfused",)
     elif device.kind == "cuda":
@@ -256,18 +254,27 @@ def test_log_has_transformer_engines_lines_once(x, monkeypatch, capsys, debug, l
         assert log.count(f"[DEBUG    | DotProductAttention]: {line}") == (debug * level > 1)
 
 
-def test_falling_to_unfused_in_half_precision_warns_once_with_the_reasons(monkeypatch):
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32", "float64"])
+def test_falling_to_unfused_on_a_gpu_warns_once_with_the_reasons(monkeypatch, dtype):
     monkeypatch.setattr(devices, "describe", lambda device: made_up_device("sm86"))
-    gpu, wide = torch.device("cuda", 0), replace(PLAIN, head_qk=512, head_v=512, needs_grad=True)
+    gpu, wide = torch.device("cuda", 0), replace(PLAIN, dtype=dtype, head_qk=1024, head_v=1024)
     with pytest.warns(UserWarning, match="unfused") as caught:
         selections = [choose(replace(wide, seq_q=n), gpu, Settings()) for n in (64, 65)]
     assert len(caught) == 1 and str(selections[0]) in str(caught[0].message)
     choices.reset()
     with warnings.catch_warnings():
         warnings.simplefilter("error")
-        choose(replace(wide, dtype="float32"), gpu, Settings())
+        choose(replace(PLAIN, dtype="float32", head_qk=512, needs_grad=True), gpu, Settings())
         choose(wide, gpu, Settings(forced="unfused"))
         choose(wide, gpu, Settings(disabled=frozenset({"flash", "fused"})))
+
+
+@pytest.mark.parametrize("changes", [{"dtype": "float32"}, {"head_v": 264, "needs_grad": True}])
+def test_flash_without_nvrtc_refuses_only_what_it_would_compile(changes):
+    gpu = made_up_device("sm86")
+    gpu = replace(gpu, built=gpu.built - {"flash_nvrtc"})
+    assert "NVRTC" in refusals_of(replace(PLAIN, **changes), gpu)["flash"][0]
+    assert not refusals_of(replace(PLAIN, head_qk=576, head_v=512), gpu)["flash"]
 
 
 def gradient(function, x):

@@ -29,6 +29,7 @@ class Case:
     packing: str = ""  # how q, k and v share a buffer: "3hd", "h3d", "2hd" or "h2d"
     declared: bool = False  # the shared buffer is passed as qkv_layer or kv_layer
     memory: str = "dense"  # or "transposed", "sliced", "misaligned", "strided"
+    values_in_keys: bool = False  # v is a view of k's first columns
     page_size: int = 0  # if set, keys and values are read from a paged cache
 
     mask_type: str = "no_mask"

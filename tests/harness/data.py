@@ -63,6 +63,8 @@ def make_data(case, device):
     elif case.values != "normal":
         data.q *= DEVIATIONS[case.values] ** 0.5
         data.k *= DEVIATIONS[case.values] ** 0.5
+    if case.values_in_keys:
+        data.v = data.k[..., : case.head_v]
     return data
 
 

@@ -1,6 +1,7 @@
 """Draws whole problems. Every choice comes from one `random.Random`, which hypothesis may drive."""
 
 import os
+from functools import partial
 
 from harness.case import Case, round_up
 
@@ -16,6 +17,18 @@ HEAD_SIZES = {
     "dodd": [(1, 1), (7, 7), (20, 20), (59, 59), (100, 36), (64, 3), (111, 111), (250, 255)],
 }
 WIDE_HEAD_SIZES = [(512, 512), (576, 512), (320, 320), (264, 8), (64, 512), (575, 259)]
+LATENT_HEAD_SIZES = [(576, 512), (576, 512), (512, 512), (320, 256), (520, 8)]
+# For each size of flash's float32 kernels, heads that run in it.
+FLOAT32_HEAD_SIZES = [
+    [(32, 32), (1, 1), (20, 7)],
+    [(64, 64), (40, 40), (59, 3)],
+    [(96, 96), (72, 80)],
+    [(128, 128), (111, 111), (64, 128)],
+    [(192, 128), (160, 160)],
+    [(256, 256), (32, 250)],
+    [(512, 512), (264, 320)],
+    [(576, 512), (575, 259)],
+]
 HEADS = [(1, 1), (2, 2), (2, 1), (3, 3), (3, 1), (4, 2), (6, 2), (8, 1)]
 GROUPED_HEADS = [(2, 1), (3, 1), (4, 2), (6, 2), (7, 1), (8, 1), (8, 2), (16, 1), (16, 4)]
 VALUES = ["normal"] * 3 + ["peaked", "large", "common_key"]
@@ -62,6 +75,16 @@ def draw_long_keys(random, head_sizes, dtypes, paged, most_scores=2**24):
         mask_type = case.mask_type.removesuffix("_bottom_right")
         case = case.but(mask_type=mask_type.replace("causal", "causal_bottom_right"))
     return case.but(train=_chance(random, 30))
+
+
+# A drawer for each kind of problem, of sizes that even the widest heads can afford.
+KINDS = {
+    "plain": partial(draw_case, featured=False, longest=300),
+    "featured": partial(draw_case, featured=True, longest=300),
+    "short": draw_short,
+    "long keys": partial(draw_long_keys, paged=False, most_scores=2**19),
+    "paged": partial(draw_long_keys, paged=True, most_scores=2**19),
+}
 
 
 def _draw_pages(random, case, features):

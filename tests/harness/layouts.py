@@ -78,6 +78,8 @@ def pack(case, q, k, v):
     """The leaves of the autograd graph, and the positional and keyword arguments passing them."""
     if not case.packing:
         leaves = [scatter_in_memory(t, case.memory).requires_grad_(case.train) for t in (q, k, v)]
+        if case.values_in_keys:  # with a gradient of its own all the same
+            leaves[2] = leaves[1].detach()[..., : case.head_v].requires_grad_(case.train)
         return leaves, leaves, {}
     axis = _packed_axis(case)
     apart, together = ([], [q, k, v]) if "3" in case.packing else ([q], [k, v])

@@ -7,7 +7,7 @@ from te_attn._core.device import Device
 from te_attn._core.problem import FIRST_FEATURES, Problem
 
 _MAX_HEAD_QK, _MAX_HEAD_V = 576, 512
-_MAX_TRAINED_HEAD_SIZE = 256
+_MAX_BUILT_TRAINED_HEAD = 256
 _MIN_SHARED_KB = 99
 _MAX_ROWS = 1 << 28  # so that a position and a window's bound add up in 32 bits
 
@@ -21,16 +21,19 @@ def _has_tensor_cores(problem: Problem, device: Device) -> str | None:
     return not_built("flash_sm80", device)
 
 
-def _is_half_precision(problem: Problem, device: Device) -> str | None:
-    if problem.dtype not in ("float16", "bfloat16"):
-        return f"it takes float16 and bfloat16, not {problem.dtype}; cast, or use autocast"
+def _can_compile_its_kernels(problem: Problem, device: Device) -> str | None:
+    if "flash_nvrtc" in device.built or "flash_sm80" not in device.built:
+        return None
+    if problem.dtype == "float32":
+        return "its float32 kernels are compiled by NVRTC, which is missing"
+    if problem.needs_grad and max(problem.head_qk, problem.head_v) > _MAX_BUILT_TRAINED_HEAD:
+        heads = f"heads above {_MAX_BUILT_TRAINED_HEAD}"
+        return f"its backward for {heads} is compiled by NVRTC, which is missing"
     return None
 
 
 def _heads_fit(problem: Problem, device: Device) -> str | None:
     sizes = problem.head_qk, problem.head_v
-    if problem.needs_grad and max(sizes) > _MAX_TRAINED_HEAD_SIZE:
-        return f"it trains with head sizes up to {_MAX_TRAINED_HEAD_SIZE}, not {max(sizes)}"
     if problem.head_qk > _MAX_HEAD_QK or problem.head_v > _MAX_HEAD_V:
         return f"it takes head sizes up to {_MAX_HEAD_QK}/{_MAX_HEAD_V}, not {sizes[0]}/{sizes[1]}"
     return None
@@ -49,7 +52,7 @@ def _exact_kernels_compile(problem: Problem, device: Device) -> str | None:
 
 def _is_not_float64(problem: Problem, device: Device) -> str | None:
     if problem.dtype == "float64":
-        return "on the CPU it takes float32, bfloat16 and float16, not float64"
+        return "it takes float32, bfloat16 and float16, not float64"
     return None
 
 
@@ -61,8 +64,9 @@ def _paged_is_inference(problem: Problem, device: Device) -> str | None:
 
 _GPU_RULES = (
     _has_tensor_cores,
-    _is_half_precision,
+    _is_not_float64,
     _heads_fit,
+    _can_compile_its_kernels,
     _rows_fit,
     _paged_is_inference,
     _exact_kernels_compile,

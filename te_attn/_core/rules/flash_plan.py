@@ -12,6 +12,7 @@ from te_attn._core.problem import Problem
 
 _TILE = 128  # rows
 _SHORT_TILE = 64  # rows of the largest kernel for short sequences
+_WIDEST_WHOLE_HEAD = 256  # wider ones, like float32, have the two passes of the sliced kernels
 _CACHE_BYTES = 9 << 20  # of the queries' side that one block may stream and still find in L2
 _FEWEST_SPLIT_QUERIES = 512
 _SHORT_SEQUENCE, _SHORT_SCRATCH_BYTES = 32768, 2 << 30
@@ -49,13 +50,16 @@ def plan(problem: Problem, device: Device, switches: Switches) -> Plan:
     uses_sm90 = "flash_sm90" in device.built and family != "sm80"
     if family == "sm90" and not uses_sm90:
         raise ValueError(f"TE_ATTN_FLASH_FAMILY is 'sm90', which is not built for {device}")
-    if not family and _is_short(problem, device):
+    is_sliced = (
+        problem.dtype == "float32" or max(problem.head_qk, problem.head_v) > _WIDEST_WHOLE_HEAD
+    )
+    if not family and not is_sliced and _is_short(problem, device):
         uses_sm90 = False
     shared_limit = device.shared_memory
     if shared_kb and not uses_sm90:
         shared_limit = min(shared_limit, 1024 * int(shared_kb))
     one_pass = backward == "one_pass" if backward else _one_pass_pays(problem, uses_sm90)
-    one_pass &= not problem.deterministic
+    one_pass &= not problem.deterministic and not is_sliced
     long_rows = _keys_per_query(problem) >= 1024
     parts = _key_parts(problem, device, one_pass), _bias_parts(problem, device, uses_sm90)
     return Plan(uses_sm90, shared_limit, long_rows, one_pass, *parts)

@@ -56,6 +56,7 @@ def _candidates(problem: Problem, device: Device) -> list[_Remedy]:
         _Remedy("do without the max logit", {"returns_max_logit": False}),
         _Remedy("use a padded bshd batch", dense),
         _Remedy("split the batch", {"batch": 1}),
+        _Remedy("use head sizes up to 512", heads(512)),
         _Remedy("use head sizes up to 256", heads(256)),
         _Remedy("use head sizes up to 128", heads(128)),
         _Remedy("do without dropout", {"dropout": 0.0}),

@@ -113,9 +113,8 @@ def reset() -> None:
 
 def _warn_of_slow_path(selection: Selection, device: Device, settings: Settings) -> None:
     problem = selection.problem
-    could_be_fast = device.kind == "cuda" and problem.dtype in ("float16", "bfloat16")
     asked_for = settings.forced or set(SWITCHES) - settings.disabled == {"unfused"}
-    if selection.eligible != ("unfused",) or not could_be_fast or asked_for:
+    if selection.eligible != ("unfused",) or device.kind != "cuda" or asked_for:
         return
     if not problem.is_empty and not settings.failures:
         message = f"te_attn is using its slow backend, unfused, for a {problem.dtype} call:"

@@ -1,0 +1,135 @@
+// Attention's two kinds of product, for any element type and either kind of tensor core.
+#pragma once
+
+#include "flash/sliced/sliced_tile.cuh"
+
+namespace te_attn::flash::sliced {
+
+template <typename Config, int kWidth>
+using Held = typename Config::Cores::template Held<Config, kWidth>;
+
+template <typename Config, int kWidth>
+using Streamed = SlicedTile<Config, Config::kColumns, kWidth>;
+
+// Where the teams add up their shares of a tile of scores. Each adds in the same order, so all get
+// the same bits. The block must pass a barrier between two uses.
+template <typename Config, bool kIsNeeded = (Config::kSlices > 1)>
+class Exchange {
+ public:
+  TE_DEVICE void add_up(Fragment<Config::kColumns>& scores) {
+    auto& shares = shares_[Config::strip_row() / 16];
+    TE_UNROLL
+    for (int first = 0; first < Config::kColumns / 8; first += kQuads) {
+      if (first > 0) __syncthreads();
+      float4* own = reinterpret_cast<float4*>(scores.value) + first;
+      TE_UNROLL
+      for (int i = 0; i < kQuads; ++i) shares[Config::slice()][i][lane_index()] = own[i];
+      __syncthreads();
+      TE_UNROLL
+      for (int i = 0; i < kQuads; ++i) {
+        const auto add = [&](int slice) {
+          const float4 share = shares[slice][i][lane_index()];
+          own[i] = {own[i].x + share.x, own[i].y + share.y, own[i].z + share.z, own[i].w + share.w};
+        };
+        if constexpr (Config::kSlices == 2) {
+          add(1 - Config::slice());
+        } else {
+          own[i] = shares[0][i][lane_index()];
+          TE_UNROLL
+          for (int slice = 1; slice < Config::kSlices; ++slice) add(slice);
+        }
+      }
+    }
+  }
+
+ private:
+  // The widest slices leave room for only 16 columns at a time.
+  static constexpr int kQuads = (Config::kSliceQk > 256 ? 16 : Config::kColumns) / 8;
+
+  float4 shares_[Config::kRows / 16][Config::kSlices][kQuads][32];
+};
+
+template <typename Config>
+class Exchange<Config, false> {
+ public:
+  TE_DEVICE void add_up(Fragment<Config::kColumns>&) {}
+};
+
+// The product of two split operands, less that of their low parts, which is too small to matter.
+// Tensor cores truncate at every step, so the small terms go first, while the sum is small too.
+template <typename Cores, int kWidth, typename MultiplyParts>
+TE_DEVICE Fragment<kWidth> multiply_split(MultiplyParts multiply_parts) {
+  Fragment<kWidth> product;
+  Cores::run(product, [&] {
+    multiply_parts(product, kHigh, kLow, false);
+    multiply_parts(product, kLow, kHigh, true);
+  });
+  product.for_each([](float& value, int, int) { value *= kLowWeight; });
+  Cores::run(product, [&] { multiply_parts(product, kHigh, kHigh, true); });
+  return product;
+}
+
+// The scale of the streamed row that is one of a fragment's columns.
+template <typename Tile>
+TE_DEVICE float column_scale(const Tile& tile, int offset) {
+  const float2 pair = reinterpret_cast<const float2*>(tile.scales() + lane_column())[offset / 2];
+  return offset % 2 ? pair.y : pair.x;
+}
+
+// held * streamed^T, over the whole head.
+template <typename Config, typename Rows, typename Tile>
+TE_DEVICE Fragment<Config::kColumns> multiply_by_transpose(const Rows& held, const Tile& streamed,
+                                                           Exchange<Config>& exchange) {
+  using Cores = typename Config::Cores;
+  Fragment<Config::kColumns> scores;
+  if constexpr (Config::kIsSplit) {
+    scores =
+        multiply_split<Cores, Config::kColumns>([&](auto& sums, int left, int right, bool adds) {
+          held.times_transpose(sums, left, streamed.part(right), adds);
+        });
+    const float row_scales[2] = {held.scale(0), held.scale(1)};
+    scores.for_each([&](float& score, int half, int offset) {
+      score = __fmul_rn(score, row_scales[half] * column_scale(streamed, offset));
+    });
+  } else {
+    Cores::run(scores, [&] { held.times_transpose(scores, kHigh, streamed.part(kHigh), false); });
+  }
+  exchange.add_up(scores);
+  return scores;
+}
+
+// sums += weights * streamed, for this team's slice.
+template <typename Config, int kWidth, typename Tile>
+TE_DEVICE void add_product(Fragment<kWidth>& sums, Operand<Config::kColumns> weights,
+                           const Tile& streamed) {
+  using Cores = typename Config::Cores;
+  Cores::settle(weights);
+  Cores::run(sums, [&] {
+    Cores::template multiply<typename Config::Part>(sums, weights, streamed.part(kHigh), 0, true);
+  });
+}
+
+// The same in float32. The streamed rows' scales move into the weights, which then get scales of
+// their own. The running sums never pass through the tensor cores, whose truncation would add up.
+template <typename Config, int kWidth, typename Tile>
+TE_DEVICE void add_product(Fragment<kWidth>& sums, Fragment<Config::kColumns> weights,
+                           const Tile& streamed) {
+  using Cores = typename Config::Cores;
+  constexpr bool kHasRoom = kWidth <= 128 && Config::kPass != Pass::kDkDv;
+  constexpr int kPiece = kHasRoom || kWidth % kSlabColumns ? kWidth : kSlabColumns;
+  weights.for_each(
+      [&](float& weight, int, int offset) { weight *= column_scale(streamed, offset); });
+  SplitOperand<Config::kColumns> split(weights);
+  Cores::settle(split.parts[kHigh]), Cores::settle(split.parts[kLow]);
+  TE_UNROLL
+  for (int first = 0; first < kWidth; first += kPiece) {
+    multiply_split<Cores, kPiece>([&](auto& piece, int left, int right, bool adds) {
+      Cores::template multiply<__half>(piece, split.parts[left], streamed.part(right), first, adds);
+    }).for_each([&](float value, int half, int offset) {
+      float& sum = sums.at(half, first + offset);
+      sum = fmaf(value, split.scales[half], sum);
+    });
+  }
+}
+
+}  // namespace te_attn::flash::sliced
