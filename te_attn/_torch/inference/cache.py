@@ -95,7 +95,8 @@ class Cache(ABC):
 
     def finish_moves(self) -> None:
         if self._moves:
-            targets, sources = torch.tensor([[*self._moves], [*self._moves.values()]]).mT
+            slots = torch.tensor([[*self._moves], [*self._moves.values()]])
+            targets, sources = slots.mT
             self._copy(tuple(self._upload(sources)), tuple(self._upload(targets)))
             self._moves = {}
 
