@@ -31,6 +31,8 @@ is_lazy_zero = Tensor._is_zerotensor
 is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 is_under_torch_func = torch._C._are_functorch_transforms_active
 count_dispatch_modes = torch._C._len_torch_dispatch_stack
+graph_task = torch._C._current_graph_task_id  # -1 outside a backward pass
+is_deterministic = torch._C._get_deterministic_algorithms
 is_jit_tracing = torch._C._is_tracing
 without_subclass_overrides = torch._C.DisableTorchFunctionSubclass
 assert_on_device = torch._assert_async  # without waiting for a GPU
@@ -82,7 +84,7 @@ def in_forward_mode() -> bool:
 
 def in_backward() -> bool:
     """Whether a backward pass is running, so that a forward is a checkpoint's rerun."""
-    return torch._C._current_graph_task_id() != -1
+    return graph_task() != -1
 
 
 def value_for_backward(variable: ContextVar[T]) -> T | None:

@@ -30,7 +30,7 @@ def check_layer_call(scalars: Mapping[str, Any], tensors: Mapping[str, Any]) -> 
     """As `check_call`, with a `Layer` among the scalars."""
     keywords = {**scalars, **tensors}
     layer, softmax_offset = Layer(*keywords.pop("layer")), keywords.pop("softmax_offset")
-    options, operands, changes, warnings, sizes = check_arguments(**keywords)
+    options, operands, changes, warnings, sizes, _ = check_arguments(**keywords)
     _check_heads(layer, sizes)
     if layer.softmax_type != "vanilla":
         # It may be on any device: Transformer Engine creates it on the GPU, so its callers may
@@ -38,7 +38,7 @@ def check_layer_call(scalars: Mapping[str, Any], tensors: Mapping[str, Any]) -> 
         operands = operands._replace(sink=read_sink(softmax_offset, sizes.heads, None))
         if softmax_offset is None:
             zeros = partial(torch.zeros, sizes.heads, dtype=torch.float32, device=operands.q.device)
-            changes = {**changes, "sink": lambda _: zeros()}
+            changes = [*changes, ("sink", lambda _: zeros())]
     if layer.tp_size > 1:
         options = _as_shard_of_heads(layer, options)
     return Checked(options, operands, changes, warnings, sizes)

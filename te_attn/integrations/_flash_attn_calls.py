@@ -160,4 +160,4 @@ class CacheCall(NamedTuple):
 
 def _check_cache_call(scalars: Any, tensors: Any) -> Checked:
     checked = check_call({**scalars, "attention_type": "cross"}, tensors)
-    return checked._replace(changes={})  # autocast would copy the whole cache
+    return checked._replace(changes=())  # autocast would copy the whole cache

@@ -78,7 +78,9 @@ def scaled_dot_product_attention(
         **_mask_keywords(attn_mask, flag("is_causal", is_causal), scores),
     )
     out = out.unflatten(-1, (heads, value.size(-1))).transpose(1, 2)
-    out = _laid_out_like(query, out.reshape(*leading, *out.shape[-2:]))
+    if out.shape[:-2] != leading:
+        out = out.reshape(*leading, *out.shape[-2:])
+    out = _laid_out_like(query, out)
     return out * 0 if dropout_p == 1 else out
 
 
@@ -108,6 +110,8 @@ def _attend_nested(
 
 def _laid_out_like(query: Tensor, out: Tensor) -> Tensor:
     """Dense, with its leading axes in memory in the order of the query's, as torch gives it."""
+    if out.stride() == query.stride() and out.shape == query.shape:
+        return out
     if query.dim() != 4 or query.shape[:-1] != out.shape[:-1] or query.is_contiguous():
         return out.contiguous()
     strides = [stride for stride, size in zip(query.stride(), query.shape, strict=True) if size > 1]

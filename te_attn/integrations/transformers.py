@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from operator import methodcaller
 from typing import Any
 
 import torch
@@ -11,7 +12,10 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.utils import logging
 
 from te_attn import attention
+from te_attn._torch.arguments.call import Checked, check_arguments
+from te_attn._torch.autocast import permits_fp8
 from te_attn._torch.internals import tree_map_only
+from te_attn._torch.op.attend import attend
 from te_attn.integrations._band import CAUSAL, FULL, Band
 from te_attn.integrations._deferred import Deferred
 from te_attn.integrations._scalars import number
@@ -30,6 +34,7 @@ _REFUSED_KEYWORDS = {
 }
 # These say `is_causal` in layers that are not. Their models have only `eager`, which never asks.
 _NOT_CAUSAL = {"BridgeTowerSelfAttention"}
+_batch_then_length = methodcaller("transpose", 1, 2)
 
 
 def register() -> None:
@@ -77,32 +82,62 @@ def _attend(
     # Norms and rotary embeddings kept in float32 can leave the queries and keys wider.
     if not query.dtype == key.dtype == value.dtype:
         query, key = query.to(value.dtype), key.to(value.dtype)
-    q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
+    settings = dropout, scaling, softcap, bool(others.get("deterministic")), permits_fp8()
     if pattern.packing is not None:
-        q, k, v = q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1)
-    masking, order = pattern.keywords(), pattern.order
-    if pattern.is_off(q):  # a model spread over devices creates its mask on the first
-        masking, order = tree_map_only(Tensor, lambda x: x.to(q.device), (masking, order))
-    if order is not None:
-        q, k, v = (tensor.index_select(0, order) for tensor in (q, k, v))
-    out = attention(
-        q,
-        k,
-        v,
-        qkv_format="bshd" if pattern.packing is None else "thd",
-        attention_type="cross",
+        out = _attend_packed(query, key, value, pattern, s_aux, settings)
+    else:
+        scalars = settings, pattern.band, pattern.bottom_right
+        tensors = query, key, value, pattern.padding, pattern.hidden, bias, s_aux
+        out, _, _ = attend(_check_unpacked, scalars, tensors, 2, None)
+    return out.view(batch, seq_q, heads, head_v), None
+
+
+def _check_unpacked(scalars: Any, tensors: Any) -> Checked:
+    """The plan cache skips all of this for a known call, as host time bounds a step of decoding."""
+    settings, band, bottom_right = scalars
+    query, key, value, padding, hidden, bias, sink = tensors
+    checked = check_arguments(
+        query_layer=_batch_then_length(query),
+        key_layer=_batch_then_length(key),
+        value_layer=_batch_then_length(value),
+        qkv_format="bshd",
         core_attention_bias_type="no_bias" if bias is None else "post_scale_bias",
         core_attention_bias=bias,
-        attention_dropout=dropout,
-        softmax_scale=number("scaling", scaling),
-        softcap=softcap,
-        softmax_offset=s_aux,
-        deterministic=bool(others.get("deterministic")),
-        **masking,
+        **_keywords(Pattern(band, bottom_right, padding, hidden=hidden), query, sink, settings),
     )
-    if order is not None:
-        out = torch.empty_like(out).index_copy(0, order, out)
-    return out.view(batch, seq_q, heads, head_v), None
+    return checked._replace(
+        operands=checked.operands._replace(q=query, k=key, v=value),
+        changes=[*checked.changes, *[(name, _batch_then_length) for name in "qkv"]],
+        key_axis=2,
+    )
+
+
+def _attend_packed(
+    query: Tensor, key: Tensor, value: Tensor, pattern: Pattern, sink: Any, settings: Any
+) -> Tensor:
+    qkv = [_batch_then_length(each).flatten(0, 1) for each in (query, key, value)]
+    keywords = _keywords(pattern, query, sink, settings)
+    if pattern.order is None:
+        return attention(*qkv, qkv_format="thd", **keywords)
+    order = pattern.order.to(query.device)
+    out = attention(*[each.index_select(0, order) for each in qkv], qkv_format="thd", **keywords)
+    return torch.empty_like(out).index_copy(0, order, out)
+
+
+def _keywords(pattern: Pattern, query: Tensor, sink: Any, settings: Any) -> dict[str, Any]:
+    dropout, scaling, softcap, deterministic, fp8 = settings
+    masking = pattern.keywords()
+    if pattern.is_off(query):  # a model spread over devices creates its mask on the first
+        masking = tree_map_only(Tensor, lambda x: x.to(query.device), masking)
+    return masking | {
+        "attention_type": "cross",
+        "attention_dropout": dropout,
+        "softmax_scale": number("scaling", scaling),
+        "softcap": softcap,
+        "softmax_offset": sink,
+        "deterministic": deterministic,
+        "fp8": fp8,
+    }
 
 
 def _attend_paged(

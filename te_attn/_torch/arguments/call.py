@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +13,7 @@ from te_attn._core.operands import CAPTURED, Operands, Rows, row_operands
 from te_attn._core.options import Options
 from te_attn._torch.arguments import rows, scores
 from te_attn._torch.arguments.options import read_options, reads_mask, with_padding
-from te_attn._torch.arguments.qkv import Sizes, autocast_changes, read_descales, read_qkv
+from te_attn._torch.arguments.qkv import Change, Sizes, autocast_changes, read_descales, read_qkv
 from te_attn._torch.arguments.scalars import choice, integer, is_known
 
 
@@ -22,9 +22,10 @@ class Checked(NamedTuple):
 
     options: Options
     operands: Operands
-    changes: Mapping[str, Callable[[Any], Tensor]] = {}  # by operand: applied at every call
+    changes: Sequence[Change] = ()  # made at every call
     warnings: Sequence[str] = ()
     sizes: Any = None
+    key_axis: int | None = None  # of the keys' length, if a change moves it
 
 
 def check_call(scalars: Mapping[str, Any], tensors: Mapping[str, Any]) -> Checked:

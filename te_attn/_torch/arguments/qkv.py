@@ -23,6 +23,8 @@ _AXES = {
 }
 _SEPARATE = ("query_layer", "key_layer", "value_layer")
 
+Change = tuple[str, Callable[[Any], Tensor]]  # an operand's name, and a function of it
+
 
 class Sizes(NamedTuple):
     """For thd, `batch` is 1 and the lengths count all tokens."""
@@ -93,12 +95,12 @@ def read_descales(
     return checked
 
 
-def autocast_changes(**tensors: Tensor | None) -> dict[str, Callable[[Any], Tensor]]:
-    return {
-        name: methodcaller("to", _autocast_dtype(value))
+def autocast_changes(**tensors: Tensor | None) -> list[Change]:
+    return [
+        (name, methodcaller("to", _autocast_dtype(value)))
         for name, value in tensors.items()
         if value is not None and _autocast_dtype(value) != value.dtype
-    }
+    ]
 
 
 def _autocast_dtype(value: Tensor) -> torch.dtype:

@@ -109,7 +109,9 @@ def _attend_anew(checked: Checked, key: Any, found: Any, key_axis: int, record: 
     is_open = internals.in_forward_mode() or (options.dropout and internals.in_backward())
     if found and plan.is_reusable and not is_open and (pick := _picker(checked.operands, found)):
         entry = pick, conversions + supplies, checked.warnings, plan
-        cache.remember(key, entry, cache.is_shared(plan, key, key_axis, checked.operands))
+        is_key_axis = key_axis == (checked.key_axis or options.kv_format == "bshd")
+        is_shared = is_key_axis and cache.is_shared(plan, key, key_axis, checked.operands)
+        cache.remember(key, entry, is_shared)
     return _run(plan, operands, record)
 
 

@@ -45,7 +45,7 @@ read_saved_key = _key_reader(saved_count=len(TABLE) + 1)  # the operands and the
 
 def modes(purpose: Hashable) -> Hashable:
     """`purpose`, with all the state of this thread that bears on a call."""
-    in_backward = internals.in_backward()
+    in_backward = internals.graph_task() != -1
     return (
         purpose,
         is_grad_enabled(),
@@ -56,7 +56,7 @@ def modes(purpose: Hashable) -> Hashable:
         internals.in_forward_mode(),
         in_backward,
         choices.current_override() if in_backward else override.get(),
-        torch.are_deterministic_algorithms_enabled(),
+        internals.is_deterministic(),
     )
 
 
@@ -74,7 +74,7 @@ def remember(key: Key, entry: object, for_like_lengths: bool = False) -> None:
 
 def is_shared(plan: Plan, key: Key, key_axis: int, operands: Operands) -> bool:
     """Whether `key[0]` may find the plan: what it leaves open must be the key length alone."""
-    if not plan.serves_like_lengths or key_axis != (plan.options.kv_format == "bshd"):
+    if not plan.serves_like_lengths:
         return False
     return key[1] == operands.k.shape[key_axis] and not any(
         tensor is not None and tensor.shape[-1:] == (key[1],) and not operand.per_key

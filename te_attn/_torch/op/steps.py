@@ -27,7 +27,7 @@ def take(steps: Sequence[Step], operands: Sequence[Any]) -> list[Any]:
 
 def convert(checked: Checked) -> tuple[Operands, list[Step]]:
     """The operands as the table describes them, and the steps that made them so."""
-    changes = [(PLACES[name], change, PLACES[name]) for name, change in checked.changes.items()]
+    changes = [(PLACES[name], change, PLACES[name]) for name, change in checked.changes]
     operands = Operands(*take(changes, checked.operands))
     steps: list[Step] = []
     for place, (operand, tensor) in enumerate(zip(TABLE.values(), operands, strict=True)):
