@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
-from torch.overrides import TorchFunctionMode
 
 BLOCK = 64
 _FULL, _HIDDEN, _PARTIAL = 1, 2, 3  # so the state of several blocks is the union of their bits
@@ -27,13 +25,9 @@ class BlockTables(NamedTuple):
 
 
 @torch.no_grad()
-def make_tables(mask: Any, batch: int = 1, heads: int = 1) -> BlockTables:
-    """An axis of size 1 grows to `batch` or `heads` if `mask_mod` reads it. This synchronises."""
-    coarse = _listed_states(mask)
-    reads = _Reads.of(mask)
-    batch = batch if coarse.shape[0] == 1 and reads.batch else -1
-    heads = heads if coarse.shape[1] == 1 and reads.head else -1
-    coarse = states = coarse.expand(batch, heads, -1, -1)
+def make_tables(mask: Any) -> BlockTables:
+    """`mask_mod` is given 0 for a batch or head axis of size 1. This waits for the device."""
+    coarse = states = _listed_states(mask)
     for axis, size, length in zip((2, 3), mask.BLOCK_SIZE, mask.seq_lengths, strict=True):
         states = _regrouped(states, axis, size, length)
     blocks = states.to(torch.int32, memory_format=torch.contiguous_format)
@@ -56,50 +50,6 @@ def hidden_scores(blocks: Tensor, bits: Tensor, seq_q: int, seq_kv: int) -> Tens
     words = bits[0][(rows >> _STATE_BITS) * (state == _PARTIAL), query[:, None] % BLOCK]
     words = torch.where(state == _PARTIAL, words, -(state == _FULL).long())
     return words[..., (key // BLOCK).clamp(max=blocks.shape[3] - 1)] >> key % BLOCK & 1 == 0
-
-
-def tensors_read_by(mask: Any) -> list[Tensor]:
-    """If one of these changes, tables made from the mask are out of date."""
-    lists = (mask.kv_num_blocks, mask.kv_indices, mask.full_kv_num_blocks, mask.full_kv_indices)
-    return [each for each in lists if each is not None] + _Reads.of(mask).captured
-
-
-class _Reads(TorchFunctionMode):
-    """What a `mask_mod` reads, found by running it on one score."""
-
-    def __init__(self, positions: list[Tensor]) -> None:
-        super().__init__()
-        self._positions, self._known = positions, list(positions)
-        self.captured: list[Tensor] = []
-        self.batch = self.head = False
-
-    @classmethod
-    def of(cls, mask: Any) -> _Reads:
-        positions = [mask.kv_indices.new_zeros((), dtype=torch.int64) for _ in range(4)]
-        with cls(positions) as reads:
-            mask.mask_mod(*positions)
-        return reads
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        # torch's own masks start from `batch.new_ones(())`, which reads no value.
-        if not getattr(func, "__name__", "").startswith("new_"):
-            for tensor in _tensors_in((args, list((kwargs or {}).values()))):
-                self.batch |= tensor is self._positions[0]
-                self.head |= tensor is self._positions[1]
-                if not any(tensor is known for known in self._known):
-                    self.captured.append(tensor)
-                    self._known.append(tensor)
-        result = func(*args, **(kwargs or {}))
-        self._known += _tensors_in(result)
-        return result
-
-
-def _tensors_in(value: object) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, list | tuple):
-        for item in value:
-            yield from _tensors_in(item)
 
 
 def _listed_states(mask: Any) -> Tensor:

@@ -20,12 +20,18 @@ class Operation(NamedTuple):
     cpp: str
     partials: tuple[str, ...] = ()  # by each operand; empty where there is no gradient
     gives: str = ""  # the result's type, if it is not the operands'
-    # Within a few units in the last place. It serves unless an integer or a branch depends on it.
+    # The hardware's approximation, good to 1e-5 or better. It serves unless an integer or a branch
+    # depends on it.
     fast_cpp: str = ""
+    jumps: bool = False  # a float's last bit can change the result by much
 
 
 def _smooth(cpp: str, derivative: str, fast_cpp: str = "") -> Operation:
     return Operation(1, "float32", cpp, (derivative,), fast_cpp=fast_cpp)
+
+
+def _stepwise(arity: int, cpp: str, *partials: str) -> Operation:
+    return Operation(arity, "number", cpp, partials, jumps=True)
 
 
 def _comparison(symbol: str) -> Operation:
@@ -38,8 +44,8 @@ def _extreme(name: str, wins: str, share_of_tie: str) -> Operation:
 
 
 OPERATIONS: dict[str, Operation] = {
-    "add": Operation(2, "number", "{0} + {1}", ("1", "1")),
-    "sub": Operation(2, "number", "{0} - {1}", ("1", "-1")),
+    "add": Operation(2, "number", "sum({0}, {1})", ("1", "1")),
+    "sub": Operation(2, "number", "difference({0}, {1})", ("1", "-1")),
     "mul": Operation(2, "number", "unfused_product({0}, {1})", ("{1}", "{0}"), "", "{0} * {1}"),
     "div": Operation(
         2,
@@ -48,45 +54,44 @@ OPERATIONS: dict[str, Operation] = {
         ("fast_reciprocal({1})", "-{y} * fast_reciprocal({1})"),
         fast_cpp="{0} * fast_reciprocal({1})",
     ),
-    "floor_divide": Operation(2, "number", "floor_divide({0}, {1})"),
-    "trunc_divide": Operation(2, "number", "trunc_divide({0}, {1})"),
-    "remainder": Operation(
-        2, "number", "floor_remainder({0}, {1})", ("1", "-floor_divide({0}, {1})")
-    ),
-    "fmod": Operation(2, "number", "trunc_remainder({0}, {1})", ("1", "-trunc_divide({0}, {1})")),
+    "floor_divide": _stepwise(2, "floor_divide({0}, {1})"),
+    "trunc_divide": _stepwise(2, "trunc_divide({0}, {1})"),
+    "remainder": _stepwise(2, "floor_remainder({0}, {1})", "1", "-floor_divide({0}, {1})"),
+    "fmod": _stepwise(2, "trunc_remainder({0}, {1})", "1", "-trunc_divide({0}, {1})"),
     "pow": Operation(
         2,
         "number",
         "power({0}, {1})",
         (
-            "{1} == 0 ? 0 : {1} * power({0}, {1} - 1)",
-            "{0} == 0 && {1} >= 0 ? 0 : {y} * logf({0})",
+            "{1} == 0 ? 0 : {1} * fast_power({0}, {1} - 1)",
+            "{0} == 0 && {1} >= 0 ? 0 : {y} * __logf({0})",
         ),
+        fast_cpp="fast_power({0}, {1})",
     ),
     "minimum": _extreme("minimum", "<", "0.5f"),
     "maximum": _extreme("maximum", ">", "0.5f"),
     "clamp_max": _extreme("minimum", "<", "1.f"),
     "clamp_min": _extreme("maximum", ">", "1.f"),
-    "neg": Operation(1, "number", "-{0}", ("-1",)),
+    "neg": Operation(1, "number", "negation({0})", ("-1",)),
     "abs": Operation(1, "number", "magnitude({0})", ("sign_of({0})",)),
-    "sign": Operation(1, "number", "sign_of({0})"),
-    "relu": Operation(1, "number", "maximum({0}, decltype({0}){{}})", ("float({0} > 0)",)),
-    "floor": Operation(1, "number", "round_down({0})"),
-    "ceil": Operation(1, "number", "-round_down(-{0})"),
-    "trunc": Operation(1, "number", "round_to_zero({0})"),
-    "round": Operation(1, "number", "round_to_even({0})"),
+    "sign": _stepwise(1, "sign_of({0})"),
+    "relu": Operation(1, "number", "maximum({0}, {{}})", ("float({0} > 0)",)),
+    "floor": _stepwise(1, "round_down({0})"),
+    "ceil": _stepwise(1, "negation(round_down(negation({0})))"),
+    "trunc": _stepwise(1, "round_to_zero({0})"),
+    "round": _stepwise(1, "round_to_even({0})"),
     "reciprocal": _smooth("1 / {0}", "-{y} * {y}", "fast_reciprocal({0})"),
     "sqrt": _smooth("sqrtf({0})", "0.5f * fast_reciprocal({y})", "fast_sqrt({0})"),
     "rsqrt": _smooth("1 / sqrtf({0})", "-0.5f * {y} * {y} * {y}", "rsqrtf({0})"),
-    "exp": _smooth("expf({0})", "{y}"),
+    "exp": _smooth("expf({0})", "{y}", "__expf({0})"),
     "exp2": _smooth("exp2f({0})", "kLn2 * {y}"),
     "expm1": _smooth("expm1f({0})", "{y} + 1"),
-    "log": _smooth("logf({0})", "fast_reciprocal({0})"),
-    "log2": _smooth("log2f({0})", "kLog2E * fast_reciprocal({0})"),
-    "log10": _smooth("log10f({0})", "0.4342944819f * fast_reciprocal({0})"),
+    "log": _smooth("logf({0})", "fast_reciprocal({0})", "__logf({0})"),
+    "log2": _smooth("log2f({0})", "kLog2E * fast_reciprocal({0})", "__log2f({0})"),
+    "log10": _smooth("log10f({0})", "0.4342944819f * fast_reciprocal({0})", "__log10f({0})"),
     "log1p": _smooth("log1pf({0})", "fast_reciprocal({0} + 1)"),
-    "sin": _smooth("sinf({0})", "cosf({0})"),
-    "cos": _smooth("cosf({0})", "-sinf({0})"),
+    "sin": _smooth("__sinf(nearest_angle({0}))", "__cosf(nearest_angle({0}))"),
+    "cos": _smooth("__cosf(nearest_angle({0}))", "-__sinf(nearest_angle({0}))"),
     "atan": _smooth("atanf({0})", "fast_reciprocal(fmaf({0}, {0}, 1))"),
     "tanh": _smooth("tanhf({0})", "fmaf(-{y}, {y}, 1)", "fast_tanh({0})"),
     "sigmoid": _smooth(
