@@ -131,7 +131,7 @@ def check_arguments(
         page_table=page_table,
         **row_operands(q_rows, kv_rows),
         **read_descales(q, k, sizes, q_descale=q_descale, k_descale=k_descale, v_descale=v_descale),
-        **dict(zip(CAPTURED, captured, strict=False)),
+        **{CAPTURED[slot]: each for slot, each in enumerate(captured)},
     )
     return Checked(options, operands, autocast_changes(q=q, k=k, v=v), warnings, sizes)
 

@@ -86,7 +86,7 @@ def read_descales(
             raise ValueError(f"{name} is given for an input of {dtype}; expected {E4M3}")
         if not descale.is_floating_point():
             raise TypeError(f"{name} is {descale.dtype}; expected torch.float32")
-        pairs = zip(descale.shape[::-1], (sizes.kv_heads, sizes.batch), strict=False)
+        pairs = zip((1, 1, *descale.shape)[-2:], (sizes.batch, sizes.kv_heads), strict=True)
         if descale.dim() > 2 or any(size != 1 and size != full for size, full in pairs):
             raise ValueError(
                 f"{name} has shape {list(descale.shape)}; expected one that broadcasts to "

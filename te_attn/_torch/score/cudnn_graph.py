@@ -106,10 +106,9 @@ class _GraphTensor:
             if source.numel() == 1:
                 self._source = Value(tape, tape.number_of(source))
             else:
-                pairs = zip(tape.positions[::-1], source.shape[::-1], strict=False)
-                self._source = tape.load(
-                    source, [at if size != 1 else 0 for at, size in pairs][::-1]
-                )
+                positions = [*[0] * source.dim(), *tape.positions][-source.dim() :]
+                pairs = zip(positions, source.shape, strict=True)
+                self._source = tape.load(source, [at if size != 1 else 0 for at, size in pairs])
         return self._source
 
     def set_data_type(self, data_type: Any) -> _GraphTensor:

@@ -172,7 +172,7 @@ class Slice(Value):
             raise IndexError(
                 f"the score function has {len(given)} indices for a tensor of shape {self.shape}"
             )
-        for axis, each in zip(self.open_axes, given, strict=False):
+        for axis, each in zip(self.open_axes[: len(given)], given, strict=True):
             if isinstance(each, slice) and each.start is each.stop is each.step is None:
                 continue
             indices[axis] = self.tape.value_of(each)
