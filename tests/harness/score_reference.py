@@ -45,7 +45,7 @@ def assert_matches(attend, make_score_fn, qkv, captured=(), **reference):
     draws = []
     for shape in 3 * [size.shape, (*size.shape[:3], 1)]:  # errors of one score, and of a whole row
         noise = size * torch.randn(shape, generator=generator, device=out.device)
-        draws.append([each.norm() for each in gradients(modified, wide, noise)])
+        draws.append([each.norm().item() for each in gradients(modified, wide, noise)])
     spreads = [0, *torch.tensor(draws).square().mean(0).sqrt().tolist()]
 
     typical_score = (probs * modified.nan_to_num(0, 0, 0).abs()).sum(3).mean().item()

@@ -71,6 +71,7 @@ def test_output_lse_and_layout_are_torchs(kv_batch):
 
 @anywhere
 @pytest.mark.parametrize("compiler", [None, "aot_eager", "inductor"])
+@torch._dynamo.config.patch(capture_dynamic_output_shape_ops=torch.__version__ < "2.10")
 def test_training_with_a_document_mask_and_a_learned_bias(target, compiler, conversions):
     torch.compiler.reset()
     ids, dtype = documents(target.device), torch.bfloat16 if target.is_gpu else torch.float32

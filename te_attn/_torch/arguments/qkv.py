@@ -87,7 +87,7 @@ def read_descales(
         if not descale.is_floating_point():
             raise TypeError(f"{name} is {descale.dtype}; expected torch.float32")
         pairs = zip((1, 1, *descale.shape)[-2:], (sizes.batch, sizes.kv_heads), strict=True)
-        if descale.dim() > 2 or any(size != 1 and size != full for size, full in pairs):
+        if descale.dim() > 2 or [size for size, full in pairs if size != 1 and size != full]:
             raise ValueError(
                 f"{name} has shape {list(descale.shape)}; expected one that broadcasts to "
                 f"[batch, kv_heads] = {[sizes.batch, sizes.kv_heads]}"
