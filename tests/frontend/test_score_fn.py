@@ -66,6 +66,11 @@ SPELLINGS = {
             + functional.elu(s, 0.5)
         )
     ),
+    "floored": lambda t: (
+        lambda s, b, h, q, k: (
+            s + t[h, k % 9] // 0.25 if not torch.is_tensor(s) else s + (t[h, k % 9] / 0.25).floor()
+        )
+    ),
     "no score": lambda t: lambda s, b, h, q, k: t[h, k % 9],
 }
 

@@ -18,6 +18,7 @@ from te_attn._core.operands import DIFFERENTIABLE, PLACES, TABLE
 from te_attn._core.options import Options
 from te_attn._core.problem import Problem
 from te_attn._core.rules import flash_plan
+from te_attn._core.score.emit import constant_words, source_of
 from te_attn._torch.devices import current_stream, describe
 from te_attn._torch.internals import ALLOCATORS, raw_stream
 
@@ -35,7 +36,13 @@ def gpu_kernels(problem: Problem, gpu: Device, index: int) -> Any:
     if lengths := problem.like_key_lengths:
         problem = replace(problem, seq_kv=lengths.start)
     chosen = flash_plan.plan(problem, gpu, flash_plan.read_switches())
-    return part("flash").kernels(_target(gpu, index, chosen))
+    if (function := problem.score_function) is None:
+        return part("flash").kernels(_target(gpu, index, chosen))
+    is_exact = problem.precise or problem.batch_invariant or problem.dtype == "float32"
+    target = _target(gpu, index, chosen, source_of(function.program, is_exact))
+    dtypes = [each.dtype for each in function.program.captured]
+    target.set_score_function(constant_words(function), dtypes)
+    return part("flash").kernels(target)
 
 
 def launch(kernels: Any, problem: Problem, options: Options, queue: Callable[[], int]) -> Any:
@@ -55,12 +62,12 @@ def pack_mask(mask: Tensor) -> Tensor | None:
     return packed
 
 
-def _target(gpu: Device, index: int, chosen: flash_plan.Plan) -> Any:
+def _target(gpu: Device, index: int, chosen: flash_plan.Plan, prelude: str = "") -> Any:
     return part("flash").Target(
         device=index,
         multiprocessors=gpu.multiprocessors,
         is_hopper="flash_sm90" in gpu.built,
-        run_time=kernel_set(gpu.arch) if "flash_nvrtc" in gpu.built else "",
+        run_time=kernel_set(gpu.arch, prelude) if "flash_nvrtc" in gpu.built else "",
         **chosen._asdict(),
     )
 

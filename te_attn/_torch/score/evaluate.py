@@ -15,7 +15,7 @@ from te_attn._core.score.program import ScoreFunction, Step, needed_by
 Load = Callable[[int, Sequence[Tensor]], Tensor]
 
 _DIVISIONS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
-    "floor_divide": torch.floor_divide,
+    "floor_divide": partial(torch.div, rounding_mode="floor"),
     "trunc_divide": partial(torch.div, rounding_mode="trunc"),
     "remainder": torch.remainder,
     "fmod": torch.fmod,
