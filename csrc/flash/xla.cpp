@@ -59,6 +59,7 @@ class XlaPass final : public xla::Pass {
  private:
   // At least 1 if the kernels that were built ahead can run the pass, and otherwise 0.
   size_t bytes_for_built_kernels(const Tensors& tensors) const try {
+    if (problem_.batch_invariant) return 0;  // other kernels would give other bits
     Target target = target_;
     target.run_time = nullptr;
     return larger<size_t>(workspace_bytes(target, problem_, tensors), 1);

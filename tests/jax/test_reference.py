@@ -169,7 +169,7 @@ def check(case, backend, front_end="function"):
     [
         pytest.param("flash", ["fp32", *HALF], 12, 200, id="flash_cpu"),
         pytest.param("unfused", ["fp64", "fp32", *HALF], 6, 70, id="unfused_cpu"),
-        pytest.param("flash", HALF, 4, 620, id="flash_gpu", marks=pytest.mark.gpu),
+        pytest.param("flash", ["fp32", *HALF], 4, 620, id="flash_gpu", marks=pytest.mark.gpu),
         pytest.param("unfused", ["fp32", *HALF], 2, 200, id="unfused_gpu", marks=pytest.mark.gpu),
     ],
 )
