@@ -1,6 +1,7 @@
 #include "flash/attention.h"
 
 #include "flash/driver.h"
+#include "flash/eight_bits.h"
 #include "flash/passes.h"
 #include "flash/sliced/choice.h"
 #include "flash/support/support.h"
@@ -43,24 +44,27 @@ void forward_by_parts_of_v(const Call& call, const Problem& problem, const Tenso
     return forward(call, problem, tensors);
   }
   constexpr int kWidestValues = sliced::kWidestWholeHead;
-  const int width = tensors.inputs.v.size[3];
+  const int width = tensors.outputs.out.size[3];
   for (int first = 0; first < width; first += kWidestValues) {
     Tensors part = tensors;
     for (Tensor* matrix : {&part.inputs.v, &part.outputs.out, &part.outputs.out_residual}) {
       if (!*matrix) continue;
-      matrix->data = matrix->at<uint16_t>(0, 0, 0, first);
-      matrix->size[3] = smaller(width - first, kWidestValues);
+      const int in_column = width / matrix->size[3];  // two, for e4m3
+      matrix->data = matrix->at<uint16_t>(0, 0, 0, first / in_column);
+      matrix->size[3] = smaller(width - first, kWidestValues) / in_column;
     }
     forward(call, problem, part);
   }
 }
 
-void run_pass(const Call& call, const Problem& problem, const Tensors& given) {
+void run_pass(const Call& call, Problem problem, const Tensors& given) {
   const DType dtype = problem.dtype;
   Tensors used = given;
+  if (problem.encoding != Encoding::kWide) prepare_e4m3(call, problem, used);
   for (Tensor* input : {&used.inputs.q, &used.inputs.k, &used.inputs.v}) {
     *input = readable(call, *input, dtype);
   }
+  if (problem.fp8) prepare_int8(call, problem, used);
   constexpr Tensor Outputs::* kOutputs[] = {&Outputs::out, &Outputs::out_residual};
   if (!given.dout) {
     for (auto which : kOutputs) used.outputs.*which = writable(call, given.outputs.*which, dtype);

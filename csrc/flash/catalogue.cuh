@@ -34,6 +34,7 @@ CatalogueEntry& add_to_catalogue(Family family, KernelTemplate source, Lengths l
                                          Config::kRequired,
                                          Config::kServed,
                                          kDType<typename Config::Element>,
+                                         Config::kEncoding,
                                          Config::kHeadQk,
                                          Config::kHeadV,
                                          Config::kRows,

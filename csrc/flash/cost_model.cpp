@@ -111,7 +111,8 @@ int key_splits(const Target& target, const Params& params, const Kernel& kernel)
     return splits < 12 ? 1 << std::ilogb(splits) : splits;
   }
   if (kernel.family == Family::kSm80) {
-    const int tile_bytes = 2 * kernel.columns * kernel.head_qk;
+    const int tile_bytes =
+        (kernel.encoding == Encoding::kWide ? 2 : 1) * kernel.columns * kernel.head_qk;
     return filling(
         smaller(target.shared_limit / kernel.shared_bytes, kDecodeBytesInFlight / tile_bytes));
   }

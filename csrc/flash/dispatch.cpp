@@ -117,8 +117,8 @@ CatalogueEntry* best_that_fits(const Call& call, const Params& params, Pass pass
   double least = 0;
   for (CatalogueEntry* kernel : candidates(pass, family, problem.dtype)) {
     if (kernel->head_qk < problem.head_qk || kernel->head_v < problem.head_v ||
-        !kernel->serves(features) || !keeps_promises(*kernel, params) ||
-        !suits_lengths(*kernel, call.target, params) ||
+        kernel->encoding != problem.encoding || !kernel->serves(features) ||
+        !keeps_promises(*kernel, params) || !suits_lengths(*kernel, call.target, params) ||
         kernel->shared_bytes > call.target.shared_limit ||
         !(kernel->function || call.target.run_time)) {
       continue;
@@ -140,7 +140,8 @@ CatalogueEntry* hopper_decoding_kernel(const Call& call, const Params& params) {
   if (int64_t{params.problem.q.max_length} * params.group <= kMaxDecodeQueries) {
     // So few rows leave wgmma nothing to do.
     const Kernel* small = best_that_fits(call, params, Pass::kDecode, Family::kSm80);
-    const bool streams = small && (small->joins_parts || small->lengths == Lengths::kLong);
+    const bool streams = small && (small->joins_parts || small->lengths == Lengths::kLong ||
+                                   small->encoding == Encoding::kE4m3Cache);
     return streams && packed_heads(params, *small) == params.group ? nullptr : kernel;
   }
   if (params.inputs.page_table) return kernel;

@@ -23,6 +23,7 @@ struct Kernel {
   Pass pass;
   unsigned required_features, served_features;
   DType dtype;
+  Encoding encoding;
   int head_qk, head_v;  // the largest that it takes
   int rows, columns;
   int threads, shared_bytes;

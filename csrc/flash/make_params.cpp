@@ -75,8 +75,8 @@ PackedMask packed_mask_for(const Call& call, const Inputs& inputs) {
 Params make_params(const Call& call, const Problem& problem, const Tensors& tensors) {
   const Inputs& inputs = tensors.inputs;
   Params params{problem, inputs, tensors.outputs, tensors.dout, tensors.dlse, tensors.gradients};
-  params.problem.head_qk = inputs.q.size[3];  // padded to whole chunks
-  params.problem.head_v = inputs.v.size[3];
+  params.problem.head_qk = round_up(problem.head_qk, 8);  // whole chunks
+  params.problem.head_v = round_up(tensors.outputs.out.size[3], 8);
   if (problem.dropout == 0) params.inputs.seed = {};
   params.group = problem.heads / problem.kv_heads;
   params.constants = constants_for(call.target, problem, tensors);

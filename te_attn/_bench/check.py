@@ -51,7 +51,7 @@ class Reference:
             for name, tensor in self.shared.items():
                 self.expected["d" + name] = _gradient(tensor).flatten()
 
-    def verify(self, results: Mapping[str, Tensor]) -> float:
+    def verify(self, results: Mapping[str, Tensor], tolerance: float = 0) -> float:
         """The largest relative error of `results`. Raises WrongResultError if it is too large."""
         errors = []
         for name, tensor in results.items():
@@ -59,17 +59,17 @@ class Reference:
             if not (tensor if is_shared else self.case.real_rows(tensor)).isfinite().all():
                 raise WrongResultError(f"{name} is not finite")
             if name in self.expected:
-                errors.append(self._judge(name, self._sampled(name, tensor).float()))
+                errors.append(self._judge(name, self._sampled(name, tensor).float(), tolerance))
         return max(errors)
 
-    def _judge(self, name: str, actual: Tensor) -> float:
+    def _judge(self, name: str, actual: Tensor, tolerance: float) -> float:
         row, expected = self.case.workload, self.expected[name]
         size = float(expected.norm())
         error = float((actual - expected).norm()) / max(size, 1e-3 * math.sqrt(expected.numel()))
         # Each contestant drops other scores: the result is the reference plus noise of known size.
         noise = math.sqrt(row.dropout / (1 - row.dropout))
         # The sink's gradient is a few sums of many terms that nearly cancel.
-        allowed = _TOLERANCES[row.dtype] * (5 if name == "dsink" else 1) + 2 * noise
+        allowed = max(_TOLERANCES[row.dtype], tolerance) * (5 if name == "dsink" else 1) + 2 * noise
         if error > allowed:
             raise WrongResultError(
                 f"{name} is off by {error:.1e} of its norm ({allowed:.0e} passes)"

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from te_attn._bench import peers
+from te_attn._bench import eight_bits, peers
 from te_attn._bench.case import Case
 from te_attn._bench.entry import Entry, environment
 from te_attn._bench.workload import Workload
@@ -108,6 +108,7 @@ OURS: dict[str, Callable[[Case], Entry]] = {
     "batch-invariant": partial(_with_switch, "TE_ATTN_BATCH_INVARIANT"),
     "fused": partial(ours, "fused"),
     "unfused": partial(ours, "unfused"),
+    **eight_bits.OURS,
 }
 PEERS: dict[str, Callable[[Case], Entry]] = {
     "cudnn": peers.cudnn,
@@ -117,5 +118,6 @@ PEERS: dict[str, Callable[[Case], Entry]] = {
     "flex": peers.flex,
     "sdpa": peers.sdpa,
     "plain": peers.plain,
+    **eight_bits.PEERS,
 }
 CONTESTANTS = OURS | PEERS

@@ -25,6 +25,8 @@ class Entry(NamedTuple):
     trainable: Mapping[str, Tensor] = {}
     context: Callable[[], AbstractContextManager[Any]] = contextlib.nullcontext
     note: Callable[[], str] = str  # asked after a call
+    tolerance: float = 0  # of its relative error, where 8 bits make that more than the dtype's
+    decode: Callable[[Tensor], Tensor] = Tensor.detach  # its output, to be checked
 
     def arrange(self, tensor: Tensor) -> Tensor:
         """To the contestant's order of axes, or back."""
@@ -63,7 +65,7 @@ class Call:
     def results(self) -> dict[str, Tensor]:
         """Run once, and name the results in the case's own layout. Comes before any timing."""
         out = self.entry.attend(*self.qkv)
-        results = {"out": self.entry.arrange(out.detach().reshape(self.out_shape))}
+        results = {"out": self.entry.arrange(self.entry.decode(out).reshape(self.out_shape))}
         if self.train:
             self.dout = self.dout.reshape(out.shape)  # DotProductAttention merges the heads
             grads = torch.autograd.grad(out, self.leaves, self.dout)

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
+from itertools import cycle
 from pathlib import Path
 from typing import Any
 
-from te_attn._bench.contestants import CONTESTANTS
+from te_attn._bench.contestants import OURS, PEERS
 from te_attn._bench.report import Group, describe_machine, groups
 from te_attn._bench.results import Results
 
-# Ours are blue, in the order of CONTESTANTS.
-_COLORS = ["#08306b", "#3f4fa8", "#1f6fd0", "#6baed6", "#17a2a8", "#b7d4ea"]
-_COLORS += ["#76b900", "#f2b134", "#8c564b", "#d1495b", "#9467bd", "#ee7f2d", "#8c8c8c"]
-_COLOR_OF = dict(zip(CONTESTANTS, _COLORS, strict=True))
+_BLUES = ["#08306b", "#3f4fa8", "#1f6fd0", "#6baed6", "#17a2a8", "#b7d4ea"]
+_OTHERS = ["#76b900", "#f2b134", "#8c564b", "#d1495b", "#9467bd", "#ee7f2d", "#8c8c8c"]
+_COLOR_OF = dict([*zip(OURS, cycle(_BLUES)), *zip(PEERS, cycle(_OTHERS))])
 
 
 def save_plot(results: Results, path: Path) -> None:

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
+from te_attn._bench.eight_bits import eight_bit_rows
 from te_attn._bench.field import draw_field_rows, field_rows, wide_rows
 from te_attn._bench.flexible import flexible_rows
 from te_attn._bench.workload import Workload, make_row
@@ -170,6 +171,7 @@ GROUPS: dict[str, tuple[str, ...]] = {
     "irregular": _KERNELS,
     "biases": ("flash", "fused", "sdpa"),
     "decode": _KERNELS,
+    "eight-bits": ("flash", "e4m3", "fp8", "cudnn-fp8"),
     "step": ("auto", "sdpa", "plain"),
     "host": ("auto", "sdpa"),
     "random": ("auto", "tuned", "flash", "fused"),
@@ -181,6 +183,7 @@ def all_rows(seed: int = 0) -> list[Workload]:
     """The seed draws the field-random group."""
     others = _dense, _short, _regular, _irregular, _biases, _decode, _step, _host, _random, _cpu
     field = [*field_rows(), *draw_field_rows(seed), *wide_rows(), *flexible_rows()]
+    field += eight_bit_rows()
     return field + [row for rows in others for row in rows()]
 
 

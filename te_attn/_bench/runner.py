@@ -114,7 +114,7 @@ class Session:
             results = call.results()
         measurement.note = call.entry.note()
         try:
-            measurement.error = reference.verify(results)
+            measurement.error = reference.verify(results, call.entry.tolerance)
         finally:
             # The next contestant gets this memory, and must not find right answers in it.
             for tensor in results.values():

@@ -23,6 +23,7 @@ bool has_values_in_keys(const Target& target, const Inputs& inputs) {
 // taller tiles make up for that, unless there are few queries or the values come with the keys.
 bool serves(const Target& target, const Problem& problem, const Inputs& inputs, Pass pass) {
   if (problem.dtype == DType::kFloat32) return true;
+  if (problem.encoding != Encoding::kWide) return false;
   if (larger(inputs.q.size[3], inputs.v.size[3]) <= kWidestWholeHead) return false;
   if (!is_forward(pass)) return true;
   if (!target.run_time || problem.batch_invariant) return false;

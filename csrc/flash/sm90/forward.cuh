@@ -5,6 +5,7 @@
 
 #include "flash/sm90/config.cuh"
 #include "flash/sm90/consumer.cuh"
+#include "flash/sm90/key_product.cuh"
 #include "flash/tile/softmax.cuh"
 
 namespace te_attn::flash::sm90 {
@@ -21,8 +22,11 @@ class ForwardConsumer : public Consumer<Config> {
   static constexpr bool kOverlapsValues =
       !Config::kSkipsRowMax ||
       Config::kHeadV / 2 + Config::kColumns + 32 <= Config::kConsumerRegisters;
+  static constexpr bool kFoldsDescales =
+      Config::kEncoding != Encoding::kWide && Config::kSkipsRowMax && !Config::kServed;
   // Even then the maxima can be found meanwhile, where no feature takes up the registers.
-  static constexpr bool kMaxOverlapsValues = !kOverlapsValues && !Config::kServed;
+  static constexpr bool kMaxOverlapsValues =
+      !kOverlapsValues && !Config::kServed && !kFoldsDescales;
 
  public:
   TE_DEVICE ForwardConsumer(const Params& params, Storage<Config>& shared, int warp)
@@ -34,9 +38,10 @@ class ForwardConsumer : public Consumer<Config> {
       if (!work.exists()) break;
       TileWalk<Config> walk(params_, work, work.head);
       const LaneRows rows = rows_of(work, work.head);
+      const RowDescales<Config> descales(params_, work, rows);
       shared_.held_ring[group()].wait(item_);
-      step<true>(work, rows, walk.at_least_one_tile());
-      while (!walk.done()) step<false>(work, rows, walk);
+      step<true>(work, rows, descales, walk.at_least_one_tile());
+      while (!walk.done()) step<false>(work, rows, descales, walk);
     }
     if (item_ == 0) return;
     turns_.wait();
@@ -48,25 +53,26 @@ class ForwardConsumer : public Consumer<Config> {
 
  private:
   template <bool kOpensWork>
-  TE_DEVICE void step(const Work& work, const LaneRows& rows, TileWalk<Config>& walk) {
+  TE_DEVICE void step(const Work& work, const LaneRows& rows, const RowDescales<Config>& descales,
+                      TileWalk<Config>& walk) {
     const ScoreTile tile{params_, work, rows, walk.column(), walk.needs_mask(group())};
     const bool is_hidden = walk.is_hidden(group());
     walk.advance();
     // The block's very first step multiplies no real values, and its result is dropped.
     const bool has_previous = !kOpensWork || item_ > 0;
 
-    Scores scores;
+    KeyProduct<Config> product(descales);
     shared_.first_ring.wait(tile_);
     turns_.wait();
-    multiply_by_transpose<Element>(scores, shared_.held_first[item_ % Config::kHeldStages][group()],
-                                   shared_.first[tile_ % Config::kFirstStages]);
+    product.start(shared_.held_first[item_ % Config::kHeldStages][group()], shared_,
+                  tile_ % Config::kFirstStages);
     start_values(has_previous);
     turns_.pass();
     KeepSigns<Config, Config::kColumns> kept;
     Base::draw_while_waiting(tile, kept);
     Base::await_bias();
 
-    await_products<1>(scores);
+    product.await();
     shared_.first_ring.release(tile_);
     if (!Config::kStoresByTma && walk.done()) shared_.held_ring[group()].release(item_);
     const auto finish_values = [&] {
@@ -85,9 +91,17 @@ class ForwardConsumer : public Consumer<Config> {
     if (is_hidden) {
       make_room();
       probs = {};
+    } else if constexpr (kFoldsDescales && !kOpensWork) {
+      moved = tile.needs_mask || !softmax_.try_stale_max(params_.constants, product, probs);
+      if (moved) {
+        Scores scores = product.descaled();
+        softmax_.update(tile, *this, kept, scores, probs, make_room);
+      }
     } else if constexpr (Config::kSkipsRowMax && !kOpensWork) {
+      Scores scores = product.descaled();
       moved = softmax_.update_with_stale_max(tile, *this, kept, scores, probs, make_room);
     } else {
+      Scores scores = product.descaled();
       softmax_.update(tile, *this, kept, scores, probs, make_room);
     }
     Base::release_bias();
@@ -110,13 +124,18 @@ class ForwardConsumer : public Consumer<Config> {
 
   TE_DEVICE void start_values(bool are_real = true) {
     if (are_real) shared_.second_ring.wait(tile_ - 1);
-    multiply<Element>(out_, probs_, shared_.second[(tile_ - 1) % Config::kSecondStages],
-                      out_is_live_);
+    // One instruction may not have more registers than the block's threads start with.
+    constexpr int kParts = Config::kHeadV == 256 && Config::kThreads > 3 * kGroupThreads ? 2 : 1;
+    multiply<typename Config::Probability, kParts>(
+        out_, probs_, shared_.second[(tile_ - 1) % Config::kSecondStages], out_is_live_);
   }
 
   TE_DEVICE void store_previous_work(const OnlineSoftmax<Config>& softmax) {
     const Work& work = shared_.works.at(item_ - 1);
     const LaneRows rows = rows_of(work, work.head);
+    if constexpr (Config::kWidensValues) {
+      out_.for_each([&](float& value, int, int) { value *= work.value_descale; });
+    }
     if (Config::kPass == Pass::kDecode && params_.parts.out) {
       softmax.store_part(params_, work, rows, out_);
     } else if constexpr (Config::kStoresByTma) {

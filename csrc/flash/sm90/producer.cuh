@@ -23,6 +23,9 @@ class Producer {
       : params_(params), maps_(maps), shared_(shared) {}
 
   TE_DEVICE void run(int warp) {
+    if constexpr (Config::kWideningWarps == kGroupWarps) {
+      if (warp >= kGroupWarps) return run_widener<Config>(params_, shared_, warp - kGroupWarps);
+    }
     if (warp == 0) {
       shared_.works.produce(params_);
     } else if (warp == 1) {
@@ -55,6 +58,13 @@ class Producer {
   TE_DEVICE void for_each_tile(Visit visit) {
     uint32_t number = 0;
     auto& works = shared_.works;
+    // With no group to widen the values, both loading warps do it, one tile behind their loads.
+    const auto widen = [&](uint32_t tile) {
+      if constexpr (Config::kWideningWarps == 2) {
+        widen_tile<typename Config::Probability, 2>(shared_.second, shared_.second_ring, tile,
+                                                    kAnnouncesEnds);
+      }
+    };
     works.for_each([&](const Work& work, uint32_t) {
       bool owes_end = kAnnouncesEnds && works.awaits_end(params_, work);
       const int last_head = work.head + (kTransposed ? params_.schedule.heads_per_work - 1 : 0);
@@ -67,10 +77,12 @@ class Producer {
             owes_end = false;
           }
           visit({work, head, walk.column(), number++});
+          if (number > 1) widen(number - 2);
         }
       }
       if (owes_end) works.announce_end();  // a mask hid the last tiles
     });
+    if (number > 0) widen(number - 1);
   }
 
   TE_DEVICE void run_held() {
@@ -121,7 +133,7 @@ class Producer {
     const OperandPair held = operand_pair<kTransposed>(params_);
     TE_NO_UNROLL
     for (int group = 0; group < Config::kGroups; ++group) {
-      held_rows(held.first, work, group).template prefetch<Config::kHeadQk>(maps_.held_first);
+      held_rows(held.first, work, group).template prefetch<Shared::kFirstColumns>(maps_.held_first);
       if constexpr (Shared::kHoldsSecond) {
         held_rows(held.second, work, group).template prefetch<Config::kHeadV>(maps_.held_second);
       }
@@ -152,10 +164,10 @@ class Producer {
   TE_DEVICE void load_held(const Work& work, int stage, int group, Barrier& landed) {
     const OperandPair held = operand_pair<kTransposed>(params_);
     const int row = work.row + group * kGroupRows;
-    landed.arrive_expecting(Shared::HeldFirst::kBytes +
-                            Shared::kHoldsSecond * Shared::HeldSecond::kBytes);
-    held_rows(held.first, work, group)
-        .copy_to(shared_.held_first[stage][group], maps_.held_first, landed);
+    auto& first =
+        reinterpret_cast<typename Shared::LoadedHeldFirst&>(shared_.held_first[stage][group]);
+    landed.arrive_expecting(sizeof(first) + Shared::kHoldsSecond * Shared::HeldSecond::kBytes);
+    held_rows(held.first, work, group).copy_to(first, maps_.held_first, landed);
     if constexpr (Shared::kHoldsSecond) {
       held_rows(held.second, work, group)
           .copy_to(shared_.held_second[stage][group], maps_.held_second, landed);
@@ -246,18 +258,27 @@ class Producer {
   TE_DEVICE void load_first(const Tile& tile) {
     const OperandPair streamed = operand_pair<!kTransposed>(params_);
     const int stage = tile.number % Config::kFirstStages;
+    auto& target = loaded_part<Config::kWidensKeys>(shared_.first[stage]);
     const auto acquire = [&]() -> Barrier& { return shared_.first_ring.acquire(tile.number); };
     if (is_paged()) {
-      return load_pages(shared_.first[stage], streamed.first, maps_.first, tile, acquire);
+      return load_pages(target, streamed.first, maps_.first, tile, acquire);
     }
     const MappedRows first = streamed_rows(streamed.first, tile);
     const MappedRows second = streamed_rows(streamed.second, tile);
     Barrier& landed = acquire();
-    int bytes = Shared::First::kBytes + Config::kStreamsPairs * Shared::Second::kBytes;
+    int bytes = sizeof(target) + Config::kStreamsPairs * Shared::Second::kBytes;
     if constexpr (kTransposed) bytes += load_statistics(tile, stage, landed);
     if (!elect_one_lane()) return;
+    if constexpr (Config::kEncoding == Encoding::kInt8) {
+      const Work& work = tile.work;
+      bytes += sizeof(KeyDescales);
+      copy_bytes(&shared_.key_descales[stage],
+                 key_descales_of(params_.inputs.k_descale, params_.problem.kv, work.columns,
+                                 work.batch, work.kv_head, tile.column, Config::kColumns),
+                 sizeof(KeyDescales), landed);
+    }
     landed.arrive_expecting(bytes);
-    first.copy_to(shared_.first[stage], maps_.first, landed);
+    first.copy_to(target, maps_.first, landed);
     if constexpr (Config::kStreamsPairs) {
       second.copy_to(shared_.second[stage], maps_.second, landed);
     }
@@ -265,7 +286,8 @@ class Producer {
 
   TE_DEVICE void load_second(const Tile& tile) {
     const Tensor& tensor = operand_pair<!kTransposed>(params_).second;
-    auto& target = shared_.second[tile.number % Config::kSecondStages];
+    auto& target =
+        loaded_part<Config::kWidensValues>(shared_.second[tile.number % Config::kSecondStages]);
     const auto acquire = [&]() -> Barrier& { return shared_.second_ring.acquire(tile.number); };
     if (is_paged()) {
       return load_pages(target, tensor, maps_.second, tile, acquire);
@@ -273,7 +295,7 @@ class Producer {
     const MappedRows rows = streamed_rows(tensor, tile);
     Barrier& landed = acquire();
     if (!elect_one_lane()) return;
-    landed.arrive_expecting(Shared::Second::kBytes);
+    landed.arrive_expecting(sizeof(target));
     rows.copy_to(target, maps_.second, landed);
   }
 

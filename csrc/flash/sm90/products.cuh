@@ -78,8 +78,8 @@ TE_DEVICE void multiply_by_transpose(Fragment<Right::kRows>& result, const Left&
   end_product();
 }
 
-// sums (+)= left * right
-template <typename Element, typename Right>
+// sums (+)= left * right, in kParts instructions side by side.
+template <typename Element, int kParts = 1, typename Right>
 TE_DEVICE void multiply(Fragment<Right::kColumns>& sums, Operand<Right::kRows>& left,
                         const Right& right, bool adds = true) {
   const Descriptor<Right> right_at(right);
@@ -88,7 +88,12 @@ TE_DEVICE void multiply(Fragment<Right::kColumns>& sums, Operand<Right::kRows>& 
   begin_product();
   TE_UNROLL
   for (int step = 0; step < Right::kRows / 16; ++step) {
-    wgmma<Element>(sums.value, left.step[step], right_at.at(16 * step, 0), adds || step > 0);
+    constexpr int kWidth = Right::kColumns / kParts;
+    TE_UNROLL
+    for (int column = 0; column < Right::kColumns; column += kWidth) {
+      wgmma<Element>(reinterpret_cast<float (&)[kWidth / 2]>(sums.value[column / 2]),
+                     left.step[step], right_at.at(16 * step, column), adds || step > 0);
+    }
   }
   end_product();
 }

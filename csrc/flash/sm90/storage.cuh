@@ -3,7 +3,9 @@
 
 #include "flash/sm90/column_statistics.cuh"
 #include "flash/sm90/tma.cuh"
+#include "flash/sm90/widening.cuh"
 #include "flash/sm90/work_queue.cuh"
+#include "flash/tile/key_descales.cuh"
 #include "flash/tile/score_gradient.cuh"
 #include "flash/tile/shared_tile.cuh"
 
@@ -31,9 +33,16 @@ struct Storage {
   static constexpr bool kHoldsSecond = Config::kFirstGradient;
   static constexpr int kDqColumns = smaller(Config::kHeadQk, kSlabColumns);
 
-  using HeldFirst = SharedTile<kGroupRows, Config::kHeadQk>;
+  static constexpr int kFirstColumns = Config::kHeadQk / (Config::kMultipliesBytes ? 2 : 1);
+
+  using LoadedHeldFirst = SharedTile<kGroupRows, kFirstColumns>;
+  // A forward's result may be wider than its 8-bit queries.
+  using HeldFirst =
+      SharedTile<kGroupRows,
+                 larger(kFirstColumns,
+                        is_forward(Config::kPass) && Config::kStoresByTma ? Config::kHeadV : 0)>;
   using HeldSecond = SharedTile<kGroupRows, Config::kHeadV>;
-  using First = SharedTile<kColumns, Config::kHeadQk>;
+  using First = SharedTile<kColumns, kFirstColumns>;
   using Second = SharedTile<kColumns, Config::kHeadV>;
   // These two have a whole slab's width even in a pass with narrower tiles, which has none of them.
   using Bias = std::conditional_t<kTransposed, SharedTile<kColumns, Config::kRows>,
@@ -52,12 +61,14 @@ struct Storage {
   [[no_unique_address]] Array<Folding, Config::kFoldsStatistics> folding;
   [[no_unique_address]] Array<SharedStatistics<Config>, kTransposed * Config::kFirstStages>
       statistics;
+  [[no_unique_address]] Array<KeyDescales, (Config::kEncoding == Encoding::kInt8) *
+                                               Config::kFirstStages> key_descales;
   MappedRows result_rows[Config::kHeldStages][kGroups][2];  // where each held buffer's result goes
 
   WorkQueue<Config> works;
   Ring<Config::kHeldStages> held_ring[kGroups];
-  Ring<Config::kFirstStages> first_ring;
-  Ring<Config::kSecondStages> second_ring;
+  StreamRing<Config::kWidensKeys * Config::kWideningWarps, Config::kFirstStages> first_ring;
+  StreamRing<Config::kWidensValues * Config::kWideningWarps, Config::kSecondStages> second_ring;
   Ring<larger(Config::kBiasStages, 1)> bias_ring;
   Ring<1> dq_ring[kGroups];
 

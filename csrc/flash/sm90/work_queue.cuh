@@ -11,7 +11,7 @@ template <typename Config>
 class WorkQueue {
  public:
   TE_DEVICE void init() {
-    ring_.init(Config::kConsumerWarps + kGroupWarps - 1);
+    ring_.init(Config::kThreads / 32 - 1);
     nearly_done_.init(1);
   }
 

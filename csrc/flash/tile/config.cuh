@@ -24,7 +24,10 @@ struct TileConfig : HeadSizes, Features {
   static constexpr bool kGeneral = Features::may_have(kRare);
   static constexpr bool kStoresByTma = false, kFoldsStatistics = false, kSkipsRowMax = false;
   static constexpr bool kPrecise = false, kJoinsParts = false, kHasFunction = false;
-  static constexpr int kGroups = 1, kBiasStages = 0;
+  static constexpr int kGroups = 1, kBiasStages = 0, kWideningWarps = 0;
+  static constexpr Encoding kEncoding = Encoding::kWide;
+  static constexpr bool kMultipliesBytes = false, kWidensKeys = false, kWidensValues = false;
+  using Probability = typename HeadSizes::Element;  // what the forward's P V runs in
 
   // A backward pass holds two operands and streams two: the first of each pair has q's head size
   // and the second v's. Each gradient has the shape of the held operand that it belongs to.

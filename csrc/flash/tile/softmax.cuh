@@ -73,6 +73,26 @@ class OnlineSoftmax {
     return true;
   }
 
+  // The bet alone, on a tile with no mask or feature whose sums are yet to be descaled: that then
+  // costs nothing. If this returns false, the tile needs `update`.
+  template <typename Product>
+  TE_DEVICE bool try_stale_max(const ScoreConstants& constants, const Product& product,
+                               Probs& probs) {
+    if (!is_settled_) return false;
+    Scores weights;
+    Sums sums{};
+    weights.for_each([&](float& weight, int half, int column) {
+      const float shift = (product.offset(half, column) - max_[half]) * constants.log2_unit;
+      const float factor = product.factor(half, column) * constants.log2_unit;
+      weight = fast_exp2(fmaf(product.sum(half, column), factor, shift));
+      sums.of_row[half] += weight;
+    });
+    probs = to_operand<typename Config::Probability>(weights);
+    if (!__all_sync(kAllLanes, sums.of_row[0] + sums.of_row[1] < kLargestSum)) return false;
+    add(sums);
+    return true;
+  }
+
   TE_DEVICE float max(int half) const { return max_[half]; }
   TE_DEVICE float sum(int half) const { return quad_sum(sum_[half]); }
 
@@ -187,7 +207,7 @@ class OnlineSoftmax {
       score = fast_exp2(fmaf(score, log2_unit, -shift[half]));
     });
     Sums sums{};
-    probs = to_operand<Element>(weights);
+    probs = to_operand<typename Config::Probability>(weights);
     weights.for_each([&](float weight, int half, int) { sums.of_row[half] += weight; });
     if constexpr (kIsPrecise) add_row_sums<Element>(probs, sums.rounded);
     if (Config::has(kDropout, tile.params.features)) kept.drop(probs);

@@ -111,7 +111,8 @@ struct Work {
   Range seen;     // the columns that some row sees
   Range visited;  // those that this work covers, from the start of a tile
   uint64_t seed;
-  Reach reach[kMaxGroups];  // of each group of rows that is computed apart
+  Reach reach[kMaxGroups];               // of each group of rows that is computed apart
+  float product_descale, value_descale;  // of e4m3 inputs
 
   TE_DEVICE bool exists() const { return batch >= 0; }
 };
@@ -142,6 +143,14 @@ TE_DEVICE void describe_place(const Params& params, Place place, Work& work) {
   work.part = place.head;
   work.row = place.tile * Config::kRows;
   if (Config::kPass == Pass::kForward) work.sink = sink_of(params, head);
+  if constexpr (Config::kWidensValues) {
+    const auto value_of = [&](const Tensor& descale) {
+      return descale ? *descale.at<float>(place.batch, work.kv_head) : 1;
+    };
+    const Inputs& inputs = params.inputs;
+    work.product_descale = value_of(inputs.q_descale) * value_of(inputs.k_descale);
+    work.value_descale = value_of(inputs.v_descale);
+  }
   if (Config::has(kDropout, params.features)) work.seed = *params.inputs.seed.at<uint64_t>(0);
 }
 

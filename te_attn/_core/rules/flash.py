@@ -5,6 +5,7 @@ from __future__ import annotations
 from te_attn._core.capabilities import Capabilities, not_built
 from te_attn._core.device import Device
 from te_attn._core.problem import FIRST_FEATURES, Problem
+from te_attn._core.rules import flash_eight_bits
 
 _MAX_HEAD_QK, _MAX_HEAD_V = 576, 512
 _MAX_BUILT_TRAINED_HEAD = 256
@@ -76,8 +77,14 @@ _CPU_RULES = (lambda _, cpu: not_built("flash_cpu", cpu), _is_not_float64, _page
 
 class FlashCapabilities(Capabilities):
     name = "flash"
-    features = FIRST_FEATURES | {"precise", "batch_invariant", "shared_dropout"}
+    features = FIRST_FEATURES | {"precise", "batch_invariant", "shared_dropout", "e4m3"}
 
     def refusals(self, problem: Problem, device: Device) -> list[str]:
         rules = _GPU_RULES if device.kind == "cuda" else _CPU_RULES
         return [reason for rule in rules if (reason := rule(problem, device))]
+
+    def reads_e4m3(self, problem: Problem, device: Device) -> bool:
+        return flash_eight_bits.reads_e4m3(problem, device)
+
+    def why_16_bits(self, problem: Problem, device: Device) -> str | None:
+        return flash_eight_bits.why_16_bits(problem, device)

@@ -60,7 +60,7 @@ def plan(problem: Problem, device: Device, switches: Switches) -> Plan:
         shared_limit = min(shared_limit, 1024 * int(shared_kb))
     one_pass = backward == "one_pass" if backward else _one_pass_pays(problem, uses_sm90)
     one_pass &= not problem.deterministic and not is_sliced
-    long_rows = _keys_per_query(problem) >= 1024
+    long_rows = keys_per_query(problem) >= 1024
     parts = _key_parts(problem, device, one_pass), _bias_parts(problem, device, uses_sm90)
     return Plan(uses_sm90, shared_limit, long_rows, one_pass, *parts)
 
@@ -73,7 +73,7 @@ def _checked(switches: Switches) -> list[str]:
     return values
 
 
-def _keys_per_query(problem: Problem) -> float:
+def keys_per_query(problem: Problem) -> float:
     """An estimate, since lengths are on the device."""
     keys: float = problem.seq_kv
     if problem.kv_format == "thd":  # long sequences hold more than their share of the queries
@@ -103,7 +103,7 @@ def _one_pass_pays(problem: Problem, uses_sm90: bool) -> bool:
         fewest_keys = 900
     else:
         fewest_keys = 1500 if _parts_for_cache(problem) == 1 else 2000
-    return _keys_per_query(problem) >= fewest_keys and _one_pass_fits(problem)
+    return keys_per_query(problem) >= fewest_keys and _one_pass_fits(problem)
 
 
 def _one_pass_fits(problem: Problem) -> bool:
@@ -130,7 +130,7 @@ def _fewest_parts(problem: Problem, suffice: Callable[[int], bool]) -> int:
 
 def _parts_for_cache(problem: Problem) -> int:
     """Additions to dq that miss the L2 cache make the one-pass backward half as slow again."""
-    rows = min(problem.seq_q, 2 * _keys_per_query(problem))  # that see one key
+    rows = min(problem.seq_q, 2 * keys_per_query(problem))  # that see one key
     group_bytes = problem.heads // problem.kv_heads * rows * 8 * problem.head_qk
     return _fewest_parts(problem, lambda parts: group_bytes <= parts * _CACHE_BYTES)
 
