@@ -5,6 +5,9 @@ the dry run that sizes the workspace, which raises if it finds no kernel.
 """
 
 import contextlib
+import logging
+import re
+from dataclasses import replace
 from functools import partial
 from random import Random
 from types import SimpleNamespace
@@ -13,7 +16,7 @@ import pytest
 import torch
 
 import te_attn
-from harness import Call, make_data
+from harness import Call, Case, make_data
 from harness.draw import (
     FLOAT32_HEAD_SIZES,
     HEAD_SIZES,
@@ -27,6 +30,8 @@ from harness.draw import (
 )
 from te_attn._core import extension
 from te_attn._core.device import made_up_device
+from te_attn._core.nvrtc.compiler import compiles_for
+from te_attn._core.nvrtc.kernels import kernel_set
 from te_attn._torch import devices
 from te_attn._torch.backends import PLANNERS, flash
 from te_attn._torch.selection import choices
@@ -51,13 +56,21 @@ class ReadyToLaunch(Exception):
     pass
 
 
+@pytest.fixture
+def has_nvrtc():
+    return True
+
+
 @pytest.fixture(params=[80, 86, 87, 89, 90, 100, 103, 110, 120, 121], ids="sm{}".format)
-def dry_runs(request, monkeypatch):
+def dry_runs(request, monkeypatch, has_nvrtc):
     """Lists the passes that got as far as asking for their stream."""
     gpu, passes = made_up_device(f"sm{request.param}"), []
     built = extension.part("build").parts
     if not {part for part in gpu.built if part.startswith("flash_sm")} <= set(built):
         pytest.skip(f"this build lacks flash's kernels for {gpu}")
+
+    if not has_nvrtc:
+        gpu = replace(gpu, built=gpu.built - {"flash_nvrtc"})
 
     def stop():
         raise ReadyToLaunch
@@ -82,17 +95,74 @@ def dry_runs(request, monkeypatch):
     choices.revise()
 
 
-@pytest.mark.parametrize("kind", DRAWS)
-def test_drawn_problem_has_a_kernel(dry_runs, kind, request, monkeypatch):
-    for number in range(count := round(40 * SCALE)):
-        case = DRAWS[kind](Random(f"{SEED} {request.node.name} {number}"))
+def run_drawn(kind, count, request, monkeypatch, **changes):
+    for number in range(count):
+        case = DRAWS[kind](Random(f"{SEED} {request.node.name} {number}")).but(**changes)
         monkeypatch.setenv("TE_ATTN_FLASH_BACKWARD", case.backward)
         monkeypatch.setenv("NVTE_ALLOW_NONDETERMINISTIC_ALGO", str(1 - case.deterministic))
         try:
             Call(case, make_data(case, "cpu")).raw()
         except RuntimeError as error:
             pytest.fail(f"{case}: {error}")
+
+
+@pytest.mark.parametrize("kind", DRAWS)
+def test_drawn_problem_has_a_kernel(dry_runs, kind, request, monkeypatch):
+    run_drawn(kind, count := round(40 * SCALE), request, monkeypatch)
     assert dry_runs.count("forward") > count / 2  # the others are empty
+
+
+each_shared_memory_limit = pytest.mark.parametrize("dry_runs", [80, 86, 90], indirect=True)
+
+
+@each_shared_memory_limit
+@pytest.mark.parametrize("switch", ["TE_ATTN_PRECISE", "TE_ATTN_BATCH_INVARIANT"])
+def test_a_switch_leaves_every_problem_a_kernel(dry_runs, switch, request, monkeypatch):
+    monkeypatch.setenv(switch, "1")
+    for kind in DRAWS:
+        run_drawn(kind, count := round(20 * SCALE), request, monkeypatch)
+    assert dry_runs.count("forward") > count * len(DRAWS) / 2
+
+
+@each_shared_memory_limit
+@pytest.mark.parametrize("has_nvrtc", [False])
+@pytest.mark.parametrize("kind", [kind for kind in DRAWS if kind != "float32"])
+def test_what_the_first_release_ran_needs_no_nvrtc(dry_runs, kind, request, monkeypatch):
+    limits = {"train": False, "dropout": 0.0} if "wide" in kind else {}
+    run_drawn(kind, count := round(30 * SCALE), request, monkeypatch, **limits)
+    assert dry_runs.count("forward") > count / 2
+
+
+BIASED = Case(256, 256, bias_type="post_scale_bias", bias_axes="1hqk", backward="two_pass")
+STEP = Case(1, 4096, kv_heads=1, train=False)
+
+
+@pytest.mark.parametrize(
+    ("dry_runs", "cases", "expected"),
+    [
+        (
+            80,
+            [BIASED.but(seq_q=40, seq_kv=40), STEP],
+            "sm80::forward sm80::backward sm80::bias_gradient sm80::decode",
+        ),
+        (90, [BIASED, STEP], "sm90::forward sm90::backward sm90::bias_gradient sm80::decode"),
+    ],
+    indirect=["dry_runs"],
+    ids=["sm80", "sm90"],
+)
+def test_nvrtc_compiles_each_header(dry_runs, cases, expected, monkeypatch, tmp_path, caplog):
+    if not compiles_for(90):
+        pytest.skip("needs NVRTC")
+    monkeypatch.setenv("TE_ATTN_CACHE_DIR", str(tmp_path))
+    monkeypatch.setenv("TE_ATTN_PRECISE", "1")  # no precise kernel is built
+    monkeypatch.setattr(extension.part("flash"), "kernels", extension.part("flash").compiler)
+    # A set of its own, as the process keeps what it has compiled.
+    monkeypatch.setattr(flash, "kernel_set", lambda arch, *_: kernel_set(arch, f"// {tmp_path}\n"))
+    with caplog.at_level(logging.INFO, "DotProductAttention"):
+        for case in cases:
+            Call(case, make_data(case, "cpu")).raw()
+    compiled = re.findall(r"Compiling te_attn::flash::(\S+?)_kernel<", caplog.text)
+    assert set(compiled) == set(expected.split())
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
