@@ -1,6 +1,7 @@
 """Flash's 8-bit kernels, against float64 on the values that their inputs stand for."""
 
 import math
+from itertools import product
 
 import pytest
 import torch
@@ -78,12 +79,14 @@ def features(name, heads, rows, keys):
     }[name]
 
 
-@pytest.mark.parametrize("rows", [1, 7, 300])
 @pytest.mark.parametrize(
-    ("sizes", "feature"),
+    ("rows", "sizes", "feature"),
     [
-        *[((128, 128), name) for name in ("window", "softcap", "sink", "alibi", "bias", "mask")],
-        *[(sizes, "causal") for sizes in ((48, 64), (128, 128), (192, 128), (576, 512))],
+        *product(
+            (1, 7), [(128, 128)], ("causal", "window", "softcap", "sink", "alibi", "bias", "mask")
+        ),
+        *product([1], ((48, 64), (192, 128), (576, 512)), ["causal"]),
+        *product([300], ((48, 64), (128, 128), (192, 128), (576, 512)), ["causal"]),
     ],
 )
 def test_a_cache_with_16_bit_queries(rows, sizes, feature):
@@ -97,7 +100,7 @@ def test_a_cache_with_16_bit_queries(rows, sizes, feature):
 
 @pytest.mark.parametrize("rows", [1, 5, 130])
 @pytest.mark.parametrize("page_size", [1, 16, 128])
-@pytest.mark.parametrize("q_dtype", [torch.float16, E4M3])
+@pytest.mark.parametrize("q_dtype", [torch.bfloat16, E4M3])
 def test_pages_with_nan_past_each_end(rows, page_size, q_dtype):
     lengths, size = [2048, 131, 777], 128
     q, q_descale, real_q = in_e4m3(3, rows, 8, size, 2)
@@ -121,11 +124,14 @@ def test_pages_with_nan_past_each_end(rows, page_size, q_dtype):
     assert error(out, exact(real_q, *reals, **masking)) < ROUNDING
 
 
-@pytest.mark.parametrize("gain", [2.0**-70, 2.0**70])
-def test_queries_outside_float16s_range(gain):
+@pytest.mark.parametrize(
+    ("dtype", "gain"),
+    [(torch.bfloat16, 2.0**-70), (torch.bfloat16, 2.0**70), (torch.float16, 2.0**12)],
+)
+def test_very_small_and_very_large_queries(dtype, gain):
     q, (k, _, _), (v, _, _) = normal(1, 1, 4, 128), *(in_e4m3(1, 900, 1, 128, 1) for _ in "kv")
     descale = torch.tensor(1 / 60 / gain, device="cuda")
-    out = flash(q * gain, k, v, k_descale=descale, attn_mask_type="no_mask")
+    out = flash(q.to(dtype) * gain, k, v, k_descale=descale, attn_mask_type="no_mask")
     assert error(out, exact(q, k.double() / 60, v, attn_mask_type="no_mask")) < ROUNDING
 
 

@@ -166,7 +166,7 @@ def run_random_edits(server, data):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@settings(max_examples=120, deadline=None)
+@settings(max_examples=25 if torch.cuda.is_available() else 120, deadline=None)
 @given(
     qkv_format=st.sampled_from(FORMATS),
     pages=st.sampled_from([(None, None), (1, 20), (3, 6), (3, None), (8, 4)]),

@@ -45,6 +45,8 @@ def why_16_bits(problem: Problem, device: Device) -> str | None:
         )
     if problem.softcap and problem.head_qk + problem.head_v <= 320:
         return "with softcap, the softmax sets the pace at this head size"
+    if problem.padding != "none" and problem.kv_format != "thd" and problem.seq_q < problem.seq_kv:
+        return "only the device knows how full the cache is"
     queries = (problem.tokens_q or problem.batch * problem.seq_q) * problem.heads
     keys = (problem.tokens_kv or problem.batch * problem.seq_kv) * problem.kv_heads
     if queries * keys_per_query(problem) < _BREAK_EVEN_SCORES * (queries + keys):
