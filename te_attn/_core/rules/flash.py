@@ -6,6 +6,7 @@ from te_attn._core.capabilities import Capabilities, not_built
 from te_attn._core.device import Device
 from te_attn._core.problem import FIRST_FEATURES, Problem
 from te_attn._core.rules import flash_eight_bits
+from te_attn._core.rules.flash_score import compiles_score_function
 
 _MAX_HEAD_QK, _MAX_HEAD_V = 576, 512
 _MAX_BUILT_TRAINED_HEAD = 256
@@ -78,9 +79,11 @@ _CPU_RULES = (lambda _, cpu: not_built("flash_cpu", cpu), _is_not_float64, _page
 class FlashCapabilities(Capabilities):
     name = "flash"
     features = FIRST_FEATURES | {"precise", "batch_invariant", "shared_dropout", "e4m3"}
+    features |= {"block_mask", "score_function"}
 
     def refusals(self, problem: Problem, device: Device) -> list[str]:
         rules = _GPU_RULES if device.kind == "cuda" else _CPU_RULES
+        rules = (*rules, compiles_score_function)
         return [reason for rule in rules if (reason := rule(problem, device))]
 
     def reads_e4m3(self, problem: Problem, device: Device) -> bool:
