@@ -132,8 +132,10 @@ def test_any_batch_chunking_and_layout(target, feature, data):
 
 
 @invariant_targets
-@pytest.mark.parametrize("dtype", ["bf16", "fp16"])
-@pytest.mark.parametrize("size", [64, 128, 256])
+@pytest.mark.parametrize(
+    ("dtype", "size"),
+    [*(("bf16", size) for size in (64, 80, 128, 256, 512)), ("fp16", 128), ("fp32", 64)],
+)
 def test_from_one_sequence_to_a_full_device(target, dtype, size):
     length, batches = (2100, (1, 8, 150)) if target.is_gpu else (150, (1, 9))
     sequences = Sequences(causal(4, 2, size, dtype=dtype), [length], target)
@@ -141,6 +143,7 @@ def test_from_one_sequence_to_a_full_device(target, dtype, size):
         sequences.check([(0, length - 1, length)] * batch)
         sequences.check([(0, 0, 50)] * batch)
         sequences.check([(0, 0, length)] * min(batch, 24))
+    sequences.check([(0, length - 3, length), (0, 70, 71)], page_size=16, lse=False)
 
 
 @invariant_targets

@@ -41,6 +41,7 @@ CANCELLING = {
     "d32": CAUSAL.but(head_qk=32, head_v=32),
     "d128_grouped": CAUSAL.but(head_qk=128, head_v=128, kv_heads=1),
     "d256": CAUSAL.but(head_qk=256, head_v=256, batch=1),
+    "d320": CAUSAL.but(head_qk=320, head_v=320, batch=1),
     "cross": Case(333, 150),
     "window": Case(200, 450, mask_type="causal_bottom_right", window=(70, 0)),
     "thd": packed([257, 0, 90], gap=8),
@@ -72,8 +73,8 @@ def with_common_parts(case, device):
     return data
 
 
-def worst_errors(case, target, data):
-    results = run(case, target, data)
+def worst_errors(case, target, data, results=None):
+    results = results or run(case, target, data)
     with target.active():
         keep = recover_keep(case, data, target.backend, te_attn.attention) if case.dropout else None
     expected = reference(case, data, keep)
@@ -120,6 +121,27 @@ def test_a_huge_hidden_key_stays_out_of_the_gradients(target, backward, hidden_b
         data.bias[..., hidden] = -torch.inf
     data.k[:, hidden] *= 1e6
     assert_within_the_bar(worst_errors(case, precise(target), data))
+
+
+# Each function of bidirectional attention, and the case that it amounts to.
+SCORE_FUNCTIONS = {
+    "scale": (lambda score, *_: 2 * score, {"scale": 0.25}),
+    "softcap": (lambda score, *_: 4 * torch.tanh(score / 4), {"softcap": 4.0}),
+    "hiding": (
+        lambda score, _, __, query, key: torch.where(key <= query, score, -torch.inf),
+        {"mask_type": "causal"},
+    ),
+}
+
+
+@pytest.mark.parametrize("name", SCORE_FUNCTIONS)
+@targets.on([targets.AUTO_CPU, targets.AUTO_GPU])
+def test_with_a_score_function(target, name):
+    target.require()
+    case, (function, equivalent) = Case(300, 300, backward="one_pass"), SCORE_FUNCTIONS[name]
+    data = with_common_parts(case, target.device)
+    results = run(case, precise(target), data, partial(te_attn.attention, score_fn=function))
+    assert_within_the_bar(worst_errors(case.but(**equivalent), target, data, results))
 
 
 @targets.on(targets.OWN_BACKENDS)

@@ -23,9 +23,15 @@ def test_other_rows_values_change_no_bit(target, feature, step):
         check_rows(target, keys if step == "prefill" else 8, keys, size, feature)
 
 
-def check_rows(target, queries, keys, size, feature):
+@targets.on(targets.OWN_BACKENDS)
+def test_nor_in_float32(target):
+    target.require()
+    check_rows(target, 200, 200, 64, "plain", dtype="fp32")
+
+
+def check_rows(target, queries, keys, size, feature, dtype="bf16"):
     case = Case(queries, keys, 1, 2, 1, size, size, mask_type="causal_bottom_right")
-    case = case.but(lse=True, train=False, **FEATURES[feature])
+    case = case.but(lse=True, train=False, dtype=dtype, **FEATURES[feature])
     data, other = (make_data(case.but(seed=seed), target.device) for seed in (0, 1))
     # Each change: the rows that are kept, and the keys that are.
     cuts = (queries // 3, queries * 3 // 5 + 1, queries - 2)
