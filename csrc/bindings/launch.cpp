@@ -24,12 +24,14 @@ Tensor view_of(py::handle source, int rank) {
   return source.is_none() ? Tensor{} : view_of(Layout(source), rank);
 }
 
-Tensor batch_first(Tensor matrix, bool is_sequence_first) {
-  if (is_sequence_first) {
-    std::swap(matrix.size[0], matrix.size[1]);
-    std::swap(matrix.stride[0], matrix.stride[1]);
-  }
+Tensor swapped(Tensor matrix, int one, int other) {
+  std::swap(matrix.size[one], matrix.size[other]);
+  std::swap(matrix.stride[one], matrix.stride[other]);
   return matrix;
+}
+
+Tensor batch_first(const Tensor& matrix, bool is_sequence_first) {
+  return is_sequence_first ? swapped(matrix, 0, 1) : matrix;
 }
 
 }  // namespace
@@ -97,6 +99,7 @@ Launch::Launch(Kernels kernels, const Problem& problem, const py::object& option
       queue_(std::move(queue)),
       is_q_sequence_first_(options.attr("q_format").cast<std::string>() == "sbhd"),
       is_kv_sequence_first_(options.attr("kv_format").cast<std::string>() == "sbhd"),
+      are_heads_first_(options.attr("heads_first").cast<bool>()),
       packed_count_(py::len(options.attr("packing"))),  // "qkv", "kv" or ""
       packed_axis_(options.attr("packed_axis").cast<int>()) {}
 
@@ -159,6 +162,7 @@ Launch::Matrices Launch::read_matrices(py::handle q, py::handle k, py::handle v)
 
 Tensor Launch::read_matrix(py::handle stored, bool is_sequence_first, int part) const {
   const Layout layout(stored);
+  if (are_heads_first_) return swapped(view_of(layout, 4), 1, 2);
   if (part == kWhole) return batch_first(view_of(layout, 4), is_sequence_first);
   const int axis = layout.rank + packed_axis_;
   Tensor matrix = view_of(layout, 4, axis);

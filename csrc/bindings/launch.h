@@ -63,7 +63,7 @@ class Launch {
   Problem problem_;
   OperandSlots slots_;
   py::object allocate_, queue_;
-  bool is_q_sequence_first_, is_kv_sequence_first_;
+  bool is_q_sequence_first_, is_kv_sequence_first_, are_heads_first_;
   int packed_count_, packed_axis_;  // how many of q, k and v one tensor holds, and on which axis
 };
 

@@ -56,3 +56,10 @@ class Options(NamedTuple):
 
     score_function: str | None = None  # as `ScoreFunction.to_text` writes it
     captured_gradients: int = 0  # bit i is set if captured tensor i needs a gradient
+
+    # With "bshd": q, k and v are stored as [batch, heads, seq, d], which saves transposing them.
+    heads_first: bool = False
+
+    def key_axis(self) -> int:
+        """The axis of k that holds its length, if it is dense."""
+        return 2 if self.heads_first else int(self.kv_format == "bshd")

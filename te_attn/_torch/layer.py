@@ -30,7 +30,7 @@ def check_layer_call(scalars: Mapping[str, Any], tensors: Mapping[str, Any]) -> 
     """As `check_call`, with a `Layer` among the scalars."""
     keywords = {**scalars, **tensors}
     layer, softmax_offset = Layer(*keywords.pop("layer")), keywords.pop("softmax_offset")
-    options, operands, changes, warnings, sizes, _ = check_arguments(**keywords)
+    options, operands, changes, warnings, sizes = check_arguments(**keywords)
     _check_heads(layer, sizes)
     if layer.softmax_type != "vanilla":
         # It may be on any device: Transformer Engine creates it on the GPU, so its callers may

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from operator import methodcaller
 from typing import Any
 
 import torch
@@ -34,7 +33,6 @@ _REFUSED_KEYWORDS = {
 }
 # These say `is_causal` in layers that are not. Their models have only `eager`, which never asks.
 _NOT_CAUSAL = {"BridgeTowerSelfAttention"}
-_batch_then_length = methodcaller("transpose", 1, 2)
 
 
 def register() -> None:
@@ -105,11 +103,12 @@ def _check_unpacked(scalars: Any, tensors: Any) -> Checked:
         core_attention_bias=bias,
         **_keywords(Pattern(band, bottom_right, padding, hidden=hidden), query, sink, settings),
     )
-    return checked._replace(
-        operands=checked.operands._replace(q=query, k=key, v=value),
-        changes=[*checked.changes, *[(name, _batch_then_length) for name in "qkv"]],
-        key_axis=2,
-    )
+    checked = checked._replace(operands=checked.operands._replace(q=query, k=key, v=value))
+    # Gradients are dense in their operand's shape, and the projections want theirs batch first.
+    if torch.is_grad_enabled() or not type(query) is type(key) is type(value) is Tensor:
+        transposes = [(name, _batch_then_length) for name in "qkv"]
+        return checked._replace(changes=[*checked.changes, *transposes])
+    return checked._replace(options=checked.options._replace(heads_first=True))
 
 
 def _attend_packed(
@@ -122,6 +121,10 @@ def _attend_packed(
     order = pattern.order.to(query.device)
     out = attention(*[each.index_select(0, order) for each in qkv], qkv_format="thd", **keywords)
     return torch.empty_like(out).index_copy(0, order, out)
+
+
+def _batch_then_length(heads_first: Tensor) -> Tensor:
+    return heads_first.transpose(1, 2)
 
 
 def _keywords(pattern: Pattern, query: Tensor, sink: Any, settings: Any) -> dict[str, Any]:

@@ -167,6 +167,16 @@ def test_greedy_generation(family, cache, device, dtype, never_dense):
     assert regret.max() <= 0.1 * logits.std()
 
 
+def test_steps_of_generation_share_plans_and_are_not_translated_again(monkeypatch):
+    adapter = pytest.importorskip("te_attn.integrations.transformers")
+    rig, checks, check = Rig("llama"), [], adapter.check_arguments
+    monkeypatch.setattr(
+        adapter, "check_arguments", lambda **given: checks.append(1) or check(**given)
+    )
+    assert torch.equal(*(x.generate(rig.tokens, max_new_tokens=12) for x in (rig.ours, rig.eager)))
+    assert len(checks) == 3  # the prompt, and the key lengths below 32 and from there
+
+
 def test_a_collators_lengths_separate_sequences(never_dense):
     rig = Rig("mistral")
     collator = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=True)

@@ -236,3 +236,12 @@ def test_tensors_without_values_give_the_real_shapes(kind):
     expected = shapes("cpu")
     with torch.device("meta") if kind == "meta" else FakeTensorMode():
         assert shapes("meta" if kind == "meta" else "cpu") == expected
+
+
+def test_inputs_are_cast_for_autocast_inside_one_graph():
+    torch.compiler.reset()
+    qkv = torch.randn(3, 5, 2, 4, 8).unbind()
+    compiled = torch.compile(te_attn.attention, fullgraph=True, backend="aot_eager")
+    with torch.autocast("cpu", torch.bfloat16):
+        out = compiled(*qkv)
+        assert out.dtype == torch.bfloat16 and torch.equal(out, te_attn.attention(*qkv))

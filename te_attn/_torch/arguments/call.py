@@ -25,7 +25,6 @@ class Checked(NamedTuple):
     changes: Sequence[Change] = ()  # made at every call
     warnings: Sequence[str] = ()
     sizes: Any = None
-    key_axis: int | None = None  # of the keys' length, if a change moves it
 
 
 def check_call(scalars: Mapping[str, Any], tensors: Mapping[str, Any]) -> Checked:
@@ -83,7 +82,8 @@ def check_arguments(
     kv_rows = rows.given_rows(cu_seqlens_kv, cu_seqlens_kv_padded)
     if cached_sequences:
         _refuse_beside_a_cache(q_rows, kv_rows, sizes, options)
-    mask, mask_operands = None, {}
+    mask: scores.PerScore = None
+    mask_operands: dict[str, Any] = {}
     if options.mask_type == "arbitrary":
         mask, mask_operands = scores.read_mask(attention_mask, q.device)
     bias = scores.read_bias(core_attention_bias, options.bias_type, q.device)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
-from operator import methodcaller
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -97,10 +97,14 @@ def read_descales(
 
 def autocast_changes(**tensors: Tensor | None) -> list[Change]:
     return [
-        (name, methodcaller("to", _autocast_dtype(value)))
+        (name, partial(_cast, _autocast_dtype(value)))
         for name, value in tensors.items()
         if value is not None and _autocast_dtype(value) != value.dtype
     ]
+
+
+def _cast(dtype: torch.dtype, value: Tensor) -> Tensor:
+    return value.to(dtype)
 
 
 def _autocast_dtype(value: Tensor) -> torch.dtype:

@@ -77,7 +77,7 @@ def check_only(
 
 def attend_checked(operands: Operands, options: Options, record: Record | None = None) -> Result:
     """For callers that have built valid operands themselves."""
-    return attend(Checked, options, operands, options.kv_format == "bshd", record)
+    return attend(Checked, options, operands, options.key_axis(), record)
 
 
 def _attend_anew(checked: Checked, key: Any, found: Any, key_axis: int, record: Any) -> Result:
@@ -109,9 +109,7 @@ def _attend_anew(checked: Checked, key: Any, found: Any, key_axis: int, record: 
     is_open = internals.in_forward_mode() or (options.dropout and internals.in_backward())
     if found and plan.is_reusable and not is_open and (pick := _picker(checked.operands, found)):
         entry = pick, conversions + supplies, checked.warnings, plan
-        is_key_axis = key_axis == (checked.key_axis or options.kv_format == "bshd")
-        is_shared = is_key_axis and cache.is_shared(plan, key, key_axis, checked.operands)
-        cache.remember(key, entry, is_shared)
+        cache.remember(key, entry, cache.is_shared(plan, key, key_axis, checked.operands))
     return _run(plan, operands, record)
 
 

@@ -74,7 +74,7 @@ def remember(key: Key, entry: object, for_like_lengths: bool = False) -> None:
 
 def is_shared(plan: Plan, key: Key, key_axis: int, operands: Operands) -> bool:
     """Whether `key[0]` may find the plan: what it leaves open must be the key length alone."""
-    if not plan.serves_like_lengths:
+    if not plan.serves_like_lengths or key_axis != plan.options.key_axis():
         return False
     return key[1] == operands.k.shape[key_axis] and not any(
         tensor is not None and tensor.shape[-1:] == (key[1],) and not operand.per_key

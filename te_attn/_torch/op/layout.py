@@ -111,6 +111,8 @@ def _as_stored(view: Tensor, tensor_format: str) -> Tensor:
 
 
 def _matrices(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Sequence[Tensor]:
+    if options.heads_first:
+        return q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
     if options.packing == "qkv":
         return _as_canonical(q, options.q_format).unbind(options.packed_axis)
     q = _as_canonical(q, options.q_format)

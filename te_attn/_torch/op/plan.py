@@ -64,7 +64,7 @@ class Plan:
     def report(self, record: Record, operands: Tensors) -> None:
         record.selection, record.key_length = self.selection, None
         if self.serves_like_lengths:
-            record.key_length = operands[_KEYS].shape[self.options.kv_format == "bshd"]
+            record.key_length = operands[_KEYS].shape[self.options.key_axis()]
 
     def _adopt(self, selection: Selection) -> None:
         # Kernels are spared sizes of 0, but even an empty problem has rows to fill and a sink.
@@ -73,7 +73,7 @@ class Plan:
         if problem.e4m3 == selection.problem.e4m3:
             passes = PLANNERS[name](problem, self.options, self._device)
         else:
-            separate = self.options._replace(packing="")
+            separate = self.options._replace(packing="", heads_first=False)
             passes = Widening(PLANNERS[name](problem, separate, self._device), self.options)
         self.selection = selection
         self._launch = selection.backend, getattr(passes, self._direction)

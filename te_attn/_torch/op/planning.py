@@ -24,7 +24,7 @@ Needs = tuple[bool, bool]  # whether any operand needs a gradient, and whether t
 def plan_forward(operands: Operands, options: Options, needs: Needs) -> Plan:
     is_rerun = bool(options.dropout) and in_backward()
     first_backend = replay.recall(operands, options) if is_rerun else None
-    (needs_grad, _), key_axis = needs, options.kv_format == "bshd"
+    (needs_grad, _), key_axis = needs, options.key_axis()
     key, _ = cache.read_key(cache.modes(first_backend), (options, needs), operands, key_axis)
     if plan := cache.entries.get(key) or cache.entries.get(key[0]):
         return plan

@@ -53,7 +53,8 @@ class Tape:
             )
         if is_symbolic(operand):
             dtype = torch.int64 if isinstance(operand, (int, torch.SymInt)) else torch.float32
-            return self.load(torch.full((), operand, dtype=dtype, device=self.device), [])
+            symbol: Any = operand
+            return self.load(torch.full((), symbol, dtype=dtype, device=self.device), [])
         return self._append("constant", operand, type(operand).__name__)
 
     def load(self, tensor: Tensor, indices: Sequence[Any]) -> Value:
@@ -89,7 +90,7 @@ class Tape:
         value = Slice(self, source, [None] * source.dim()) if isinstance(source, Tensor) else source
         return value[index]
 
-    def described(self) -> tuple[Any, ...]:
+    def described(self) -> tuple[replay.Entries, replay.Tensors]:
         """The first two arguments of `replay`'s functions."""
         return tuple(self.entries), tuple([(x.dtype, x.dim()) for x in self.tensors])
 
