@@ -56,19 +56,20 @@ TE_DEVICE T sign_of(T a) {
   return (a > 0) - (a < 0);
 }
 
-// NaN wins, as in torch.
 template <typename T>
 TE_DEVICE T minimum(T a, T b) {
-  if constexpr (!kIsFloat<T>) return smaller(a, b);
-  if constexpr (kIsFloat<T>) asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
-  return a;
+  return smaller(a, b);
 }
 template <typename T>
 TE_DEVICE T maximum(T a, T b) {
-  if constexpr (!kIsFloat<T>) return larger(a, b);
-  if constexpr (kIsFloat<T>) asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return larger(a, b);
+}
+// NaN wins, as in torch.
+TE_DEVICE float minimum(float a, float b) {
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
   return a;
 }
+TE_DEVICE float maximum(float a, float b) { return -minimum(-a, -b); }
 
 template <typename T>
 TE_DEVICE T round_down(T a) {
