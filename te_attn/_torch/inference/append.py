@@ -26,11 +26,6 @@ class Pages(NamedTuple):
     k_descale: Tensor | None = None  # of an e4m3 cache: float32 [1 or batch, 1 or heads]
     v_descale: Tensor | None = None
 
-    @property
-    def capacity(self) -> int:
-        """Of one sequence."""
-        return self.k.size(1) * (1 if self.table is None else self.table.size(1))
-
 
 class Tokens(NamedTuple):
     """A step's new keys and values."""
@@ -63,17 +58,22 @@ def append(
     if _kernel_serves(pages, new, rotary):
         return _append_by_kernel(pages, new, rotary, totals)
     if totals is not None:
-        ends = (new.starts + new.k.size(1)).clamp(0, pages.capacity)
+        ends = (new.starts + new.k.size(1)).clamp(0, capacity_of(pages))
         totals.copy_(torch.nn.functional.pad(ends.cumsum(0), (1, 0)))
     sequences, positions, is_real = _locate(new)
     q = None
     if rotary is not None:
         steps = torch.arange(rotary.q.size(1) if rotary.q_advances else 1, device=new.k.device)
-        q = _rotate(rotary.q, new.starts[:, None] + steps, rotary, pages.capacity)
-        new = new._replace(k=_rotate(new.k, positions, rotary, pages.capacity))
+        q = _rotate(rotary.q, new.starts[:, None] + steps, rotary, capacity_of(pages))
+        new = new._replace(k=_rotate(new.k, positions, rotary, capacity_of(pages)))
     if positions.numel():
         _write(pages, new, sequences, positions, is_real)
     return q
+
+
+def capacity_of(pages: Pages) -> int:
+    """The most tokens in one sequence."""
+    return pages.k.size(1) * (1 if pages.table is None else pages.table.size(1))
 
 
 def as_stored(values: Tensor, dtype: torch.dtype, descale: Tensor | None) -> Tensor:
@@ -140,7 +140,7 @@ def _write(
     pages: Pages, new: Tokens, sequences: Tensor, positions: Tensor, is_real: Tensor | bool
 ) -> None:
     page_count, page_size = pages.k.shape[:2]
-    inside = positions.clamp(0, pages.capacity - 1)
+    inside = positions.clamp(0, capacity_of(pages) - 1)
     wanted = sequences if pages.table is None else pages.table[sequences, inside // page_size]
     in_pool = wanted.clamp(0, page_count - 1)
     if is_readable(wanted) and (strays := wanted[(in_pool != wanted) & is_real]).numel():

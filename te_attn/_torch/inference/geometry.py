@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor
@@ -11,7 +11,7 @@ from torch import Tensor
 from te_attn._torch.arguments.scalars import integer, real
 
 T = TypeVar("T")
-ByLayer = T | Mapping[int, T]
+ByLayer: TypeAlias = T | Mapping[int, T]
 Descale = tuple[float, ...]  # one for all heads, or one for each
 
 
@@ -34,8 +34,10 @@ class Geometry(NamedTuple):
 
     def make_descales(self, layer: int) -> tuple[Tensor, ...]:
         """float32 [1, 1 or heads], for the keys and for the values; or nothing."""
+        if self.descales is None:
+            return ()
         heads, tensors = _of_layer("num_heads_kv", self.heads, layer), []
-        for name, given in zip(("k_descale", "v_descale"), self.descales or (), strict=False):
+        for name, given in zip(("k_descale", "v_descale"), self.descales, strict=True):
             values = _of_layer(name, given, layer)
             if len(values) not in (1, heads):
                 raise ValueError(

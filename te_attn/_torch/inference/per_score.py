@@ -7,7 +7,7 @@ from torch import Tensor
 
 from te_attn._core.operands import Operands
 from te_attn._core.options import Options
-from te_attn._torch.inference.append import Pages
+from te_attn._torch.inference.append import Pages, capacity_of
 from te_attn._torch.inference.params import InferenceParams
 
 
@@ -36,17 +36,17 @@ def check_bias_and_mask(
 
 def fit_to_bias(pages: Pages, bias: Tensor | None) -> tuple[Pages, Tensor | None]:
     """Gives the two the same number of keys. What is cut or added lies past every sequence."""
-    if bias is None or bias.shape[3] in (1, pages.capacity):
+    if bias is None or bias.shape[3] in (1, capacity_of(pages)):
         return pages, bias
-    keys = min(bias.shape[3], pages.capacity)
+    keys = min(bias.shape[3], capacity_of(pages))
     if pages.table is None:
         pages = pages._replace(k=pages.k[:, :keys], v=pages.v[:, :keys])
     else:
         pages = pages._replace(table=pages.table[:, : -(-keys // pages.k.shape[1])].contiguous())
-    lacking = pages.capacity - bias.shape[3]
+    lacking = capacity_of(pages) - bias.shape[3]
     if lacking > 0:
         return pages, torch.nn.functional.pad(bias, (0, lacking))
-    return pages, bias[..., : pages.capacity]
+    return pages, bias[..., : capacity_of(pages)]
 
 
 def _check_shape(name: str, given: Tensor, whole: tuple[int, ...], last_axis: str) -> None:
