@@ -71,6 +71,9 @@ SPELLINGS = {
             s + t[h, k % 9] // 0.25 if not torch.is_tensor(s) else s + (t[h, k % 9] / 0.25).floor()
         )
     ),
+    "unpacked": lambda t: (
+        lambda s, b, h, q, k: s * (t.sum(1)[h] if torch.is_tensor(s) else sum(t[h]))
+    ),
     "no score": lambda t: lambda s, b, h, q, k: t[h, k % 9],
 }
 
@@ -323,6 +326,7 @@ TABLE, MANY = torch.ones(4, 9), torch.ones(9, 4).unbind()
         (lambda s, b, h, q, k: s + TABLE[:0][h, k], ValueError, "not empty"),
         (lambda s, b, h, q, k: s + TABLE.to("meta")[h, k], ValueError, "reads is on meta"),
         (lambda s, b, h, q, k: s + sum(x[h] for x in MANY), ValueError, "over 8 tensors"),
+        (lambda s, b, h, q, k: sum(s), TypeError, "iterates over one number"),
         (lambda s, b, h, q, k: s.softmax(0), TypeError, "calls softmax"),
         (lambda s, b, h, q, k: s - s.max(), TypeError, "reduces with max"),
         (lambda s, b, h, q, k: torch.stack([s, s]), TypeError, "calls stack"),

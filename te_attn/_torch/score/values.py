@@ -5,7 +5,7 @@ It is all plain Python, so torch.compile traces it, and guards on whatever the f
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -129,7 +129,7 @@ class Value:
         return tapes[0].call("torch.where" if func is torch.where else name, args, kwargs or {})
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
-        if name.startswith("_") or not hasattr(Tensor, name) or name in ("node", "is_nested"):
+        if name.startswith("_") or not hasattr(Tensor, name):
             raise AttributeError(f"a value in a score function has no attribute {name!r}")
         if name in ("item", "tolist", "numpy"):
             _refuse_to_read()
@@ -137,6 +137,11 @@ class Value:
 
     def __getitem__(self, index: Any) -> Value:
         raise IndexError("the score function indexes one number; expected a tensor with more axes")
+
+    def __iter__(self) -> Iterator[Value]:
+        if not self.shape:
+            raise TypeError("the score function iterates over one number; expected more axes")
+        return iter([self[index] for index in range(self.shape[0])])
 
     def __bool__(self) -> NoReturn:
         _refuse_to_read()
@@ -177,12 +182,8 @@ class Slice(Value):
             if isinstance(each, slice) and each.start is each.stop is each.step is None:
                 continue
             indices[axis] = self.tape.value_of(each)
-        is_complete = all(each is not None for each in indices)
-        return (
-            self.tape.load(self.tensor, indices)
-            if is_complete
-            else Slice(self.tape, self.tensor, indices)
-        )
+        rest = Slice(self.tape, self.tensor, indices)
+        return rest if rest.open_axes else self.tape.load(self.tensor, indices)
 
     def only_element(self) -> Value:
         if any(size != 1 for size in self.shape):
