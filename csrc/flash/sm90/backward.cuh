@@ -48,6 +48,7 @@ class BackwardConsumer : public Consumer<Config> {
       if constexpr (!kTransposed) row_statistics_.compute<Config>(params_, work, row_in_tile());
       first_gradient_ = {};
       second_gradient_ = {};
+      row_sums_ = {};
       await_held(work, item);
 
       const int heads = kTransposed ? params_.schedule.heads_per_work : 1;
@@ -65,6 +66,8 @@ class BackwardConsumer : public Consumer<Config> {
       if constexpr (Config::kSumsDq) finish_last_dq();
       if constexpr (kRecentres) {
         if constexpr (!kLoadsCentresEarly) centres = load_centres(work);
+        for (int half = 0; half < 2; ++half)
+          row_statistics_.remainders.add(half, row_sums_.at(half, 0) / 4);
         row_statistics_.remainders.correct(centres, first_gradient_);
       }
       store_results(work, item);
@@ -157,7 +160,11 @@ class BackwardConsumer : public Consumer<Config> {
       if constexpr (kDqLast) start_dq(dq);
       if constexpr (Config::kSecondGradient)
         multiply<Element>(second_gradient_, packed_probs, second);
-      if constexpr (Config::kFirstGradient) multiply<Element>(first_gradient_, packed_grads, first);
+      if constexpr (kRecentres && Config::kHasOnes) {
+        multiply_and_sum<Element>(first_gradient_, row_sums_, packed_grads, first, shared_.ones[0]);
+      } else if constexpr (Config::kFirstGradient) {
+        multiply<Element>(first_gradient_, packed_grads, first);
+      }
       if constexpr (Config::kSumsDq) fence_async_proxy();
       if constexpr (kDqLast) await_products<2>(dq);
       turns_.pass();
@@ -168,6 +175,7 @@ class BackwardConsumer : public Consumer<Config> {
     await_products<0>();
     if constexpr (Config::kSecondGradient && !kStaggers) pin(second_gradient_), pin(packed_probs);
     if constexpr (Config::kFirstGradient) pin(first_gradient_), pin(packed_grads);
+    if constexpr (kRecentres && Config::kHasOnes) pin(row_sums_);
     shared_.first_ring.release(tile_);
   }
 
@@ -205,7 +213,7 @@ class BackwardConsumer : public Consumer<Config> {
       const auto& grads = shared_.grads[(tile_ - 1) % 2][keys].slab(Shared::dq_query_slab(group()));
       const auto& held = shared_.held_first[held_stage_][keys].slab(Shared::dq_head_slab(group()));
       if constexpr (Config::kPrecise) {
-        add_transpose_times<Element>(dq, grads, held, shared_.remainders[0].ones, keys > 0);
+        add_transpose_times<Element>(dq, grads, held, shared_.ones[0], keys > 0);
       } else {
         add_transpose_times<Element>(dq, grads, held, keys > 0);
       }
@@ -227,7 +235,7 @@ class BackwardConsumer : public Consumer<Config> {
     }
     if constexpr (Config::kPrecise) {
       const int half = threadIdx.x % 2;
-      shared_.remainders[0].of_group[group()][Base::strip_in_group() + lane_row() + 8 * half] =
+      shared_.remainders[group()][Base::strip_in_group() + lane_row() + 8 * half] =
           half ? dq.at(1, kSlabColumns) : dq.at(0, kSlabColumns);
     }
     fence_async_proxy();
@@ -275,6 +283,7 @@ class BackwardConsumer : public Consumer<Config> {
   RowStatistics row_statistics_;
   Fragment<Config::kHeadQk> first_gradient_;
   Fragment<Config::kHeadV> second_gradient_;
+  Fragment<8> row_sums_;  // of the rounded score gradients, if the tensor cores make them
 };
 
 template <typename Config>

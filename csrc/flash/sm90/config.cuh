@@ -42,6 +42,12 @@ struct Config : TileConfig<HeadSizes, Features, kPass, kGroupRows * kGroupCount,
   static constexpr bool kMayBePrecise =
       !sums_dq(kPass) ||
       ((Buffers::kHeldStages == 1 || HeadSizes::kHeadQk < 64) && !Features::may_have(kBias));
+  // Whether a precise kernel has the tensor cores sum what was rounded, and so spares the softmax.
+  static constexpr bool kHasOnes =
+      sums_dq(kPass)
+          ? kMayBePrecise
+          : !(Features::kServed & ~kMasks) && (kPass == Pass::kForward || kPass == Pass::kDq) &&
+                (HeadSizes::kHeadQk == 64 || (HeadSizes::kHeadQk == 128 && kPass == Pass::kDq));
   // A pass that makes dv has done with both streamed tiles at the same moment.
   static constexpr bool kStreamsPairs = makes_dv(kPass);
   static_assert(!kStreamsPairs || Buffers::kFirstStages == Buffers::kSecondStages);

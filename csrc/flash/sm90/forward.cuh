@@ -27,6 +27,7 @@ class ForwardConsumer : public Consumer<Config> {
   // Even then the maxima can be found meanwhile, where no feature takes up the registers.
   static constexpr bool kMaxOverlapsValues =
       !kOverlapsValues && !Config::kServed && !kFoldsDescales;
+  static constexpr bool kSumsByProduct = Config::kPrecise && Config::kHasOnes;
 
  public:
   TE_DEVICE ForwardConsumer(const Params& params, Storage<Config>& shared, int warp)
@@ -47,7 +48,7 @@ class ForwardConsumer : public Consumer<Config> {
     turns_.wait();
     start_values();
     turns_.pass();
-    await_products<0>(out_);
+    await_values();
     store_previous_work(softmax_);
   }
 
@@ -76,7 +77,7 @@ class ForwardConsumer : public Consumer<Config> {
     shared_.first_ring.release(tile_);
     if (!Config::kStoresByTma && walk.done()) shared_.held_ring[group()].release(item_);
     const auto finish_values = [&] {
-      await_products<0>(out_, probs_);
+      await_values(), pin(probs_);
       if (has_previous) shared_.second_ring.release(tile_ - 1);
     };
     if (!kOverlapsValues && !kMaxOverlapsValues) finish_values();
@@ -110,6 +111,7 @@ class ForwardConsumer : public Consumer<Config> {
     probs_ = kOverlapsValues ? distinct_copy(probs) : probs;
     if (!kOpensWork) {
       if (moved) softmax_.rescale(out_);
+      if (kSumsByProduct && moved) softmax_.rescale(row_sums_);
     } else if (has_previous) {
       store_previous_work(previous_softmax);
     }
@@ -126,11 +128,21 @@ class ForwardConsumer : public Consumer<Config> {
     if (are_real) shared_.second_ring.wait(tile_ - 1);
     // One instruction may not have more registers than the block's threads start with.
     constexpr int kParts = Config::kHeadV == 256 && Config::kThreads > 3 * kGroupThreads ? 2 : 1;
-    multiply<typename Config::Probability, kParts>(
-        out_, probs_, shared_.second[(tile_ - 1) % Config::kSecondStages], out_is_live_);
+    const auto& values = shared_.second[(tile_ - 1) % Config::kSecondStages];
+    if constexpr (kSumsByProduct) {
+      multiply_and_sum<Element>(out_, row_sums_, probs_, values, shared_.ones[0], out_is_live_);
+    } else {
+      multiply<typename Config::Probability, kParts>(out_, probs_, values, out_is_live_);
+    }
   }
 
-  TE_DEVICE void store_previous_work(const OnlineSoftmax<Config>& softmax) {
+  TE_DEVICE void await_values() {
+    await_products<0>(out_);
+    if constexpr (kSumsByProduct) pin(row_sums_);
+  }
+
+  TE_DEVICE void store_previous_work(OnlineSoftmax<Config> softmax) {
+    if constexpr (kSumsByProduct) softmax.take_rounded_sums(row_sums_);
     const Work& work = shared_.works.at(item_ - 1);
     const LaneRows rows = rows_of(work, work.head);
     if constexpr (Config::kWidensValues) {
@@ -153,7 +165,8 @@ class ForwardConsumer : public Consumer<Config> {
   const std::conditional_t<(Config::kGroups > 1), Turns<Config::kGroups>, NoTurns> turns_;
   uint32_t item_ = 0;  // works so far
   Fragment<Config::kHeadV> out_ = {};
-  bool out_is_live_ = false;  // or else the next P V overwrites it
+  Fragment<8> row_sums_ = {};  // of the rounded probabilities
+  bool out_is_live_ = false;   // or else the next P V overwrites it
   Operand<Config::kColumns> probs_ = {};
   OnlineSoftmax<Config> softmax_;
 };

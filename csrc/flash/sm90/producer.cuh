@@ -330,7 +330,7 @@ class Producer {
           if (column == 0 && rows > 0) {
             start_adding_to_global(
                 dq_remainder_of(params_, queries, tile.work.batch, tile.head, row),
-                shared_.remainders[0].of_group[group],
+                shared_.remainders[group],
                 smaller(round_up(rows, kStripRows), kGroupRows) * sizeof(float));
           }
         }

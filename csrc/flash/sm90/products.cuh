@@ -111,19 +111,72 @@ TE_DEVICE void add_transpose_times(Fragment<kWidth>& sums, const Slab& left, con
   }
 }
 
-// The same, with 8 more columns that each get the sums of `left`'s columns. For wgmma, `ones` is
-// the next slab of every 16 rows of `right`, and so must lie after it.
+// What gives a product 8 more columns, each with the sums of the left operand's rows. For wgmma it
+// is the next slab of every 16 rows of the right operand, and so must lie after that.
+class Ones {
+ public:
+  template <typename Element>
+  TE_DEVICE void init() {
+    const uint32_t pair = pack_pair<Element>(1, 1);
+    for (int row = 0; row < tile_.kRows; ++row) {
+      *reinterpret_cast<uint4*>(tile_.bytes + tile_.offset_of(row, 0)) = {pair, pair, pair, pair};
+    }
+  }
+
+  // Gives the descriptor of 16 rows of `slab` with the ones beside them, from the first row's
+  // number.
+  template <typename Slab>
+  TE_DEVICE auto beside(const Slab& slab) const {
+    return [slab_at = Descriptor<Slab>(slab, tile_.address() - slab.address())](int row) {
+      return slab_at.at(row, 0) - (row * kSlabRowBytes >> 4 << 16);
+    };
+  }
+
+ private:
+  SharedTile<16, kSlabColumns> tile_;
+};
+
+// As add_transpose_times, with the sums of `left`'s columns in the last 8 columns.
 template <typename Element, typename Slab>
 TE_DEVICE void add_transpose_times(Fragment<kSlabColumns + 8>& sums, const Slab& left,
-                                   const Slab& right, const SharedTile<16, kSlabColumns>& ones,
-                                   bool adds) {
-  const Descriptor<Slab> left_at(left), right_at(right, ones.address() - right.address());
+                                   const Slab& right, const Ones& ones, bool adds) {
+  const Descriptor<Slab> left_at(left);
+  const auto right_at = ones.beside(right);
   TE_UNROLL
   for (int summed = 0; summed < Slab::kRows; summed += 16) {
-    const uint32_t nearer = summed * kSlabRowBytes >> 4 << 16;
-    wgmma<Element, true>(sums.value, left_at.at(summed, 0), right_at.at(summed, 0) - nearer,
-                         adds || summed > 0);
+    wgmma<Element, true>(sums.value, left_at.at(summed, 0), right_at(summed), adds || summed > 0);
   }
+}
+
+// As multiply, and row_sums (+)= the sums of `left`'s rows.
+template <typename Element, typename Right>
+TE_DEVICE void multiply_and_sum(Fragment<Right::kColumns>& sums, Fragment<8>& row_sums,
+                                Operand<Right::kRows>& left, const Right& right, const Ones& ones,
+                                bool adds = true) {
+  constexpr int kSlabSums = kSlabColumns / 2, kLast = Right::kSlabs - 1;
+  static_assert(Right::kColumns % kSlabColumns == 0 && kLast <= 1);
+  const Descriptor<Right> first_at(right);
+  const auto last_at = ones.beside(right.slab(kLast));
+  pin(left), pin(sums), pin(row_sums);
+  float first[kSlabSums], last[kSlabSums + Fragment<8>::kSize];
+  const auto for_each_pair = [&](auto visit) {
+    TE_UNROLL
+    for (int i = 0; i < kSlabSums; ++i) {
+      if (kLast > 0) visit(first[i], sums.value[i]);
+      visit(last[i], sums.value[kLast * kSlabSums + i]);
+      if (i < row_sums.kSize) visit(last[kSlabSums + i], row_sums.value[i]);
+    }
+  };
+  for_each_pair([](float& operand, float& value) { operand = value; });
+  begin_product();
+  TE_UNROLL
+  for (int step = 0; step < Right::kRows / 16; ++step) {
+    if (kLast > 0)
+      wgmma<Element>(first, left.step[step], first_at.at(16 * step, 0), adds || step > 0);
+    wgmma<Element>(last, left.step[step], last_at(16 * step), adds || step > 0);
+  }
+  end_product();
+  for_each_pair([](float& operand, float& value) { value = operand; });
 }
 
 }  // namespace te_attn::flash::sm90

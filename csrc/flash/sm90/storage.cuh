@@ -19,12 +19,6 @@ struct NoElements {
 template <typename Element, int kCount>
 using Array = std::conditional_t<(kCount > 0), Element[larger(kCount, 1)], NoElements<Element>>;
 
-// For the sums of a tile's score gradients, by query, in a precise backward in one pass.
-struct RemainderSums {
-  SharedTile<16, kSlabColumns> ones;
-  float of_group[2][kGroupRows];
-};
-
 template <typename Config>
 struct Storage {
   static constexpr int kGroups = Config::kGroups, kColumns = Config::kColumns;
@@ -57,7 +51,9 @@ struct Storage {
   [[no_unique_address]] Array<Grads[kGroups], 2 * Config::kSumsDq> grads;
   [[no_unique_address]] Array<float4[kDqColumns / 8][32], Config::kSumsDq * Config::kConsumerWarps>
       dq;
-  [[no_unique_address]] Array<RemainderSums, Config::kSumsDq && Config::kMayBePrecise> remainders;
+  [[no_unique_address]] Array<Ones, Config::kHasOnes> ones;
+  [[no_unique_address]] Array<float[kGroupRows], Config::kSumsDq * Config::kHasOnes * kGroups>
+      remainders;
   [[no_unique_address]] Array<Folding, Config::kFoldsStatistics> folding;
   [[no_unique_address]] Array<SharedStatistics<Config>, kTransposed * Config::kFirstStages>
       statistics;
@@ -80,13 +76,8 @@ struct Storage {
   TE_DEVICE void init_barriers() {
     static_assert(sizeof(Storage) <= 227 * 1024, "more shared memory than Hopper has");
     works.init();
-    if constexpr (Config::kSumsDq && Config::kPrecise) {
-      const uint32_t ones = pack_pair<typename Config::Element>(1, 1);
-      for (int row = 0; row < 16; ++row) {
-        *reinterpret_cast<uint4*>(remainders[0].ones.bytes +
-                                  remainders[0].ones.offset_of(row, 0)) = {ones, ones, ones, ones};
-      }
-    }
+    if constexpr (Config::kHasOnes && Config::kPrecise)
+      ones[0].template init<typename Config::Element>();
     if constexpr (Config::kFoldsStatistics) folding[0].init();
     for (int group = 0; group < kGroups; ++group) {
       // For dq, each group reads the other's keys as well.

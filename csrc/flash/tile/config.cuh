@@ -23,7 +23,8 @@ struct TileConfig : HeadSizes, Features {
   static constexpr bool kHoles = Features::may_have(kMasks);
   static constexpr bool kGeneral = Features::may_have(kRare);
   static constexpr bool kStoresByTma = false, kFoldsStatistics = false, kSkipsRowMax = false;
-  static constexpr bool kPrecise = false, kJoinsParts = false, kHasFunction = false;
+  static constexpr bool kPrecise = false, kJoinsParts = false, kHasOnes = false,
+                        kHasFunction = false;
   static constexpr int kGroups = 1, kBiasStages = 0, kWideningWarps = 0;
   static constexpr Encoding kEncoding = Encoding::kWide;
   static constexpr bool kMultipliesBytes = false, kWidensKeys = false, kWidensValues = false;

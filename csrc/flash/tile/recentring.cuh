@@ -82,7 +82,7 @@ class Remainders {
   template <typename Config, int kColumns>
   TE_DEVICE void add(const ScoreTile& tile, Fragment<kColumns>& grads) {
     using Element = typename Config::Element;
-    add_row_sums<Element>(to_operand<Element>(grads), shares_);
+    if constexpr (!Config::kHasOnes) add_row_sums<Element>(to_operand<Element>(grads), shares_);
     if constexpr (kHidesKeys<Config>) look_for_nearest(tile, grads);
   }
 

@@ -96,6 +96,11 @@ class OnlineSoftmax {
   TE_DEVICE float max(int half) const { return max_[half]; }
   TE_DEVICE float sum(int half) const { return quad_sum(sum_[half]); }
 
+  // For a kernel whose P V also sums the rounded probabilities.
+  TE_DEVICE void take_rounded_sums(const Fragment<8>& sums) {
+    rounded_sum_[0] = sums.at(0, 0) / 4, rounded_sum_[1] = sums.at(1, 0) / 4;
+  }
+
   // An output that is to be joined with others, and then divided by the sum of all their sum().
   template <int kHead>
   TE_DEVICE Fragment<kHead> as_part(Fragment<kHead> out) const {
@@ -209,7 +214,7 @@ class OnlineSoftmax {
     Sums sums{};
     probs = to_operand<typename Config::Probability>(weights);
     weights.for_each([&](float weight, int half, int) { sums.of_row[half] += weight; });
-    if constexpr (kIsPrecise) add_row_sums<Element>(probs, sums.rounded);
+    if constexpr (kIsPrecise && !Config::kHasOnes) add_row_sums<Element>(probs, sums.rounded);
     if (Config::has(kDropout, tile.params.features)) kept.drop(probs);
     return sums;
   }
