@@ -89,7 +89,7 @@ def efficient(case: Case) -> Entry:
     from torch.nn.attention.bias import causal_lower_right
 
     row = case.workload
-    _require(case, row.features, gpu=True)
+    _require(case, row.features - {"block mask", "score function"}, gpu=True)
     entry = sdpa(case)
     kernel, group = entry.attend, row.heads // row.kv_heads
     if row.features == {"bottom-right diagonal"}:
