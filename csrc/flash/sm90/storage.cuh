@@ -65,7 +65,8 @@ struct Storage {
   Ring<Config::kHeldStages> held_ring[kGroups];
   StreamRing<Config::kWidensKeys * Config::kWideningWarps, Config::kFirstStages> first_ring;
   StreamRing<Config::kWidensValues * Config::kWideningWarps, Config::kSecondStages> second_ring;
-  Ring<larger(Config::kBiasStages, 1)> bias_ring;
+  [[no_unique_address]] std::conditional_t<Config::kCanStageBias,
+                                           Ring<larger(Config::kBiasStages, 1)>, Absent> bias_ring;
   Ring<1> dq_ring[kGroups];
 
   // A tile of dq is two blocks of 64 queries and kDqColumns, side by side or one above the other.
@@ -86,7 +87,7 @@ struct Storage {
     }
     first_ring.init(Config::kConsumerWarps);
     second_ring.init(Config::kConsumerWarps);
-    bias_ring.init(Config::kConsumerWarps);
+    if constexpr (Config::kCanStageBias) bias_ring.init(Config::kConsumerWarps);
   }
 };
 
