@@ -29,7 +29,7 @@ struct Target {
   int bias_batches = 1, bias_heads = 1;  // of the parts in which a bias's gradient is summed
   RunTimeKernels* run_time = nullptr;    // null if only built kernels may be used
   std::shared_ptr<const ScoreFunction> score_function = nullptr;
-  bool compares_addresses = true;        // of k and v, to find values that lie in the keys
+  bool compares_addresses = true;  // of k and v, to find values that lie in the keys
 };
 
 // For the current device.

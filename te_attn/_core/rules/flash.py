@@ -72,8 +72,14 @@ _GPU_RULES = (
     _rows_fit,
     _paged_is_inference,
     _exact_kernels_compile,
+    compiles_score_function,
 )
-_CPU_RULES = (lambda _, cpu: not_built("flash_cpu", cpu), _is_not_float64, _paged_is_inference)
+_CPU_RULES = (
+    lambda _, cpu: not_built("flash_cpu", cpu),
+    _is_not_float64,
+    _paged_is_inference,
+    compiles_score_function,
+)
 
 
 class FlashCapabilities(Capabilities):
@@ -83,7 +89,6 @@ class FlashCapabilities(Capabilities):
 
     def refusals(self, problem: Problem, device: Device) -> list[str]:
         rules = _GPU_RULES if device.kind == "cuda" else _CPU_RULES
-        rules = (*rules, compiles_score_function)
         return [reason for rule in rules if (reason := rule(problem, device))]
 
     def reads_e4m3(self, problem: Problem, device: Device) -> bool:
