@@ -69,6 +69,27 @@ def wide_rows() -> Iterator[Workload]:
     yield row("fp32-gpt", 2, 4096, (16, 16), 128, dtype="float32")
 
 
+def other_wide_rows() -> Iterator[Workload]:
+    """Other shapes of those kinds."""
+    row = partial(make_row, "wide-other")
+    latent = {"head_v": 512, "values_in_keys": True, **_serving(1)}
+    yield row("decode-mla-h16", 64, 4096, (16, 1), 576, **latent)
+    yield row("decode-d512", 16, 8192, (16, 2), 512, **_serving(1))
+    yield row("d320", 2, 4096, (4, 4), 320, **_FULL)
+    yield row("d576", 1, 4096, (16, 1), 576, head_v=512)
+    yield row("d512-s1k", 8, 1024, (8, 8), 512)
+    lengths = (1777, 3304, 372, 1260, 2294, 3925, 641, 2811)
+    packing = {"format": "thd", "mask_type": "padding_causal", "lengths": lengths}
+    yield row("d512-packed", len(lengths), max(lengths), (16, 2), 512, **packing)
+    single = partial(row, dtype="float32")
+    yield single("fp32-vit", 64, 197, (12, 12), 64, **_FULL)
+    yield single("fp32-dropout", 32, 512, (12, 12), 64, dropout=0.1, **_FULL)
+    yield single("fp32-swin", 2048, 49, (4, 4), 32, **_BIASED)
+    yield single("fp32-d256", 2, 2048, (8, 8), 256)
+    yield single("fp32-vae", 1, 4096, (1, 1), 512, **_FULL)
+    yield single("fp32-decode", 16, 4096, (32, 8), 128, **_serving(1))
+
+
 def draw_field_rows(seed: int) -> Iterator[Workload]:
     """Each is named for its kind and its sizes, so that saved results of two seeds never mix."""
     rng = random.Random(seed)

@@ -11,7 +11,7 @@ from dataclasses import replace
 from functools import partial
 
 from te_attn._bench.eight_bits import eight_bit_rows
-from te_attn._bench.field import draw_field_rows, field_rows, wide_rows
+from te_attn._bench.field import draw_field_rows, field_rows, other_wide_rows, wide_rows
 from te_attn._bench.flexible import flexible_rows
 from te_attn._bench.workload import Workload, make_row
 from te_attn._core.options import MASK_TYPES
@@ -164,6 +164,7 @@ GROUPS: dict[str, tuple[str, ...]] = {
     "field": _AGAINST_EVERY_PEER,
     "field-random": _AGAINST_EVERY_PEER,
     "wide": ("auto", "efficient"),
+    "wide-other": ("auto", "efficient"),
     "flexible": ("auto", "flex"),
     "dense": _KERNELS,
     "short": _KERNELS,
@@ -182,7 +183,13 @@ GROUPS: dict[str, tuple[str, ...]] = {
 def all_rows(seed: int = 0) -> list[Workload]:
     """The seed draws the field-random group."""
     others = _dense, _short, _regular, _irregular, _biases, _decode, _step, _host, _random, _cpu
-    field = [*field_rows(), *draw_field_rows(seed), *wide_rows(), *flexible_rows()]
+    field = [
+        *field_rows(),
+        *draw_field_rows(seed),
+        *wide_rows(),
+        *other_wide_rows(),
+        *flexible_rows(),
+    ]
     field += eight_bit_rows()
     return field + [row for rows in others for row in rows()]
 

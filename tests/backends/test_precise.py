@@ -42,6 +42,7 @@ CANCELLING = {
     "d128_grouped": CAUSAL.but(head_qk=128, head_v=128, kv_heads=1),
     "d256": CAUSAL.but(head_qk=256, head_v=256, batch=1),
     "d320": CAUSAL.but(head_qk=320, head_v=320, batch=1),
+    "d512": CAUSAL.but(head_qk=512, head_v=512, batch=1, heads=2, kv_heads=1),
     "cross": Case(333, 150),
     "window": Case(200, 450, mask_type="causal_bottom_right", window=(70, 0)),
     "thd": packed([257, 0, 90], gap=8),

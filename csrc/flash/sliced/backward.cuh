@@ -96,13 +96,20 @@ __global__ void __launch_bounds__(Config::kThreads, Config::kBlocksPerSm)
       Fragment<Config::kColumns> grads;
       if constexpr (kNeedsGrads) {
         await_tiles<Config>(second);
-        start_first(column);
-        grads = multiply_by_transpose(held_second, second, shared.exchange);
+        grads = share_of_scores<Config>(held_second, second, [&] { start_first(column); });
         stage = (stage + 1) % Storage::kSecondStages;
       }
       await_tiles<Config>(shared.first);
-      kNeedsGrads ? start_next_step() : start_second(column);
-      auto probs = multiply_by_transpose(held_first, shared.first, shared.exchange);
+      auto probs = share_of_scores<Config>(held_first, shared.first, [&] {
+        if constexpr (kNeedsGrads) {
+          start_next_step();
+          shared.exchange.add_up(grads);
+          if (Config::kSlices > 1) __syncthreads();
+        } else {
+          start_second(column);
+        }
+      });
+      shared.exchange.add_up(probs);
 
       auto& statistics = pick<kTransposed>(shared.statistics, row_statistics);
       const ScoreTile tile =
@@ -116,10 +123,11 @@ __global__ void __launch_bounds__(Config::kThreads, Config::kBlocksPerSm)
         add_product<Config>(first_gradient, to_operand<Element>(grads), shared.first);
       } else {
         await_tiles<Config>(second);
-        start_next_step();
       }
       if constexpr (Config::kSecondGradient) {
-        add_product<Config>(second_gradient, to_operand<Element>(probs), second);
+        add_product<Config>(second_gradient, to_operand<Element>(probs), second, [&] {
+          if (!kNeedsGrads) start_next_step();
+        });
       }
     }
   }

@@ -45,9 +45,10 @@ TE_DEVICE void add_contribution(Fragment<Config::kColumns>& sums, const Params& 
   RowStatistics statistics;
   const auto& staged = shared.statistics;
   statistics.load(staged.bases, staged.shifts, staged.deltas, row_in_tile);
-  auto probs = multiply_by_transpose(q, k, shared.exchange);
+  auto probs = share_of_scores<Config>(q, k);
+  auto grads = share_of_scores<Config>(dout, v, [&] { shared.exchange.add_up(probs); });
   __syncthreads();
-  auto grads = multiply_by_transpose(dout, v, shared.exchange);
+  shared.exchange.add_up(grads);
   __syncthreads();
 
   const ScoreTile tile =

@@ -17,6 +17,14 @@ bool has_values_in_keys(const Target& target, const Inputs& inputs) {
          v.stride[0] == k.stride[0] && v.stride[1] == k.stride[1] && v.stride[2] == k.stride[2];
 }
 
+// Their tiles are as tall as this family's up to kWidestTallHead, and they start more slowly.
+bool halves_pay_on_hopper(const Target& target, const Problem& problem, int head) {
+  constexpr int kWidestTallHead = 384, kTallRows = 128, kLongestBriefKeys = 1024;
+  const int64_t rows = int64_t{problem.q.rows} * (problem.q.packed ? 1 : problem.batch);
+  return head > kWidestTallHead && problem.kv.max_length > kLongestBriefKeys &&
+         rows * problem.heads >= int64_t{kTallRows} * target.multiprocessors;
+}
+
 }  // namespace
 
 // The other families have a wide forward too, which reads the keys once for each half of v. Its
@@ -24,10 +32,12 @@ bool has_values_in_keys(const Target& target, const Inputs& inputs) {
 bool serves(const Target& target, const Problem& problem, const Inputs& inputs, Pass pass) {
   if (problem.dtype == DType::kFloat32) return true;
   if (problem.encoding != Encoding::kWide) return false;
-  if (larger(inputs.q.size[3], inputs.v.size[3]) <= kWidestWholeHead) return false;
+  const int head = larger(inputs.q.size[3], inputs.v.size[3]);
+  if (head <= kWidestWholeHead) return false;
   if (!is_forward(pass)) return true;
   if (!target.run_time || problem.batch_invariant) return false;
-  return problem.q.max_length <= kFewQueries || has_values_in_keys(target, inputs);
+  return problem.q.max_length <= kFewQueries || has_values_in_keys(target, inputs) ||
+         (target.family == Family::kSm90 && !halves_pay_on_hopper(target, problem, head));
 }
 
 bool suits(const Kernel& kernel, const Target& target, const Params& params) {

@@ -24,6 +24,9 @@ struct SharedSlices : Slices<ElementType, kQk, kV, kSliceCount> {
   static constexpr bool kValuesInKeys = true;
 };
 
+// A bias and nothing else. To the other families a float32 one is rare.
+struct Biased : Variant<kBias, kRare> {};
+
 template <typename HeadSlices, typename Features, Pass kPass, typename TensorCores, int kTileRows,
           int kTileColumns, int kBlocks>
 struct Config : TileConfig<HeadSlices, Features, kPass, kTileRows, kTileColumns> {

@@ -10,6 +10,7 @@ namespace te_attn::flash::sliced {
 
 struct GroupCores {
   static constexpr bool kNeedsHopper = true;
+  static constexpr int kPieceColumns = 128;
 
   TE_DEVICE static void publish_shared_memory() { sm90::fence_async_proxy(); }
 
@@ -18,12 +19,13 @@ struct GroupCores {
     sm90::pin(operand);
   }
 
-  template <int kWidth, typename Multiply>
-  TE_DEVICE static void run(Fragment<kWidth>& sums, Multiply multiply) {
+  template <int kWidth, typename Multiply, typename Meanwhile>
+  TE_DEVICE static void run(Fragment<kWidth>& sums, Multiply multiply, Meanwhile meanwhile) {
     sm90::pin(sums);
     sm90::begin_product();
     multiply();
     sm90::end_product();
+    meanwhile();
     sm90::await_products<0>(sums);
   }
 

@@ -5,4 +5,5 @@
 #include "flash/sliced/bias_gradient.cuh"
 #include "flash/sliced/forward.cuh"
 #include "flash/sliced/group_cores.cuh"
+#include "flash/sliced/latent_forward.cuh"
 #include "flash/sliced/warp_cores.cuh"

@@ -55,17 +55,23 @@ class Exchange<Config, false> {
   TE_DEVICE void add_up(Fragment<Config::kColumns>&) {}
 };
 
+// Each product takes some other work, which is done while the tensor cores run.
+struct NoWork {
+  TE_DEVICE void operator()() const {}
+};
+
 // The product of two split operands, less that of their low parts, which is too small to matter.
 // Tensor cores truncate at every step, so the small terms go first, while the sum is small too.
-template <typename Cores, int kWidth, typename MultiplyParts>
-TE_DEVICE Fragment<kWidth> multiply_split(MultiplyParts multiply_parts) {
+template <typename Cores, int kWidth, typename MultiplyParts, typename Meanwhile>
+TE_DEVICE Fragment<kWidth> multiply_split(MultiplyParts multiply_parts, Meanwhile meanwhile) {
   Fragment<kWidth> product;
-  Cores::run(product, [&] {
+  const auto small_terms = [&] {
     multiply_parts(product, kHigh, kLow, false);
     multiply_parts(product, kLow, kHigh, true);
-  });
+  };
+  Cores::run(product, small_terms, meanwhile);
   product.for_each([](float& value, int, int) { value *= kLowWeight; });
-  Cores::run(product, [&] { multiply_parts(product, kHigh, kHigh, true); });
+  Cores::run(product, [&] { multiply_parts(product, kHigh, kHigh, true); }, NoWork{});
   return product;
 }
 
@@ -76,56 +82,61 @@ TE_DEVICE float column_scale(const Tile& tile, int offset) {
   return offset % 2 ? pair.y : pair.x;
 }
 
-// held * streamed^T, over the whole head.
-template <typename Config, typename Rows, typename Tile>
-TE_DEVICE Fragment<Config::kColumns> multiply_by_transpose(const Rows& held, const Tile& streamed,
-                                                           Exchange<Config>& exchange) {
+// This team's share of held * streamed^T.
+template <typename Config, typename Rows, typename Tile, typename Meanwhile = NoWork>
+TE_DEVICE Fragment<Config::kColumns> share_of_scores(const Rows& held, const Tile& streamed,
+                                                     Meanwhile meanwhile = {}) {
   using Cores = typename Config::Cores;
+  const auto multiply_parts = [&](auto& sums, int left, int right, bool adds) {
+    held.times_transpose(sums, left, streamed.part(right), adds);
+  };
   Fragment<Config::kColumns> scores;
   if constexpr (Config::kIsSplit) {
-    scores =
-        multiply_split<Cores, Config::kColumns>([&](auto& sums, int left, int right, bool adds) {
-          held.times_transpose(sums, left, streamed.part(right), adds);
-        });
+    scores = multiply_split<Cores, Config::kColumns>(multiply_parts, meanwhile);
     const float row_scales[2] = {held.scale(0), held.scale(1)};
     scores.for_each([&](float& score, int half, int offset) {
       score = __fmul_rn(score, row_scales[half] * column_scale(streamed, offset));
     });
   } else {
-    Cores::run(scores, [&] { held.times_transpose(scores, kHigh, streamed.part(kHigh), false); });
+    Cores::run(scores, [&] { multiply_parts(scores, kHigh, kHigh, false); }, meanwhile);
   }
-  exchange.add_up(scores);
   return scores;
 }
 
 // sums += weights * streamed, for this team's slice.
-template <typename Config, int kWidth, typename Tile>
+template <typename Config, int kWidth, typename Tile, typename Meanwhile = NoWork>
 TE_DEVICE void add_product(Fragment<kWidth>& sums, Operand<Config::kColumns> weights,
-                           const Tile& streamed) {
+                           const Tile& streamed, Meanwhile meanwhile = {}) {
   using Cores = typename Config::Cores;
-  Cores::settle(weights);
-  Cores::run(sums, [&] {
+  const auto multiply = [&] {
     Cores::template multiply<typename Config::Part>(sums, weights, streamed.part(kHigh), 0, true);
-  });
+  };
+  Cores::settle(weights);
+  Cores::run(sums, multiply, meanwhile);
+  Cores::settle(weights);
 }
 
 // The same in float32. The streamed rows' scales move into the weights, which then get scales of
 // their own. The running sums never pass through the tensor cores, whose truncation would add up.
-template <typename Config, int kWidth, typename Tile>
+template <typename Config, int kWidth, typename Tile, typename Meanwhile = NoWork>
 TE_DEVICE void add_product(Fragment<kWidth>& sums, Fragment<Config::kColumns> weights,
-                           const Tile& streamed) {
+                           const Tile& streamed, Meanwhile meanwhile = {}) {
   using Cores = typename Config::Cores;
-  constexpr bool kHasRoom = kWidth <= 128 && Config::kPass != Pass::kDkDv;
-  constexpr int kPiece = kHasRoom || kWidth % kSlabColumns ? kWidth : kSlabColumns;
+  constexpr bool kIsTight = kWidth > 128 || (kWidth == 128 && Config::kPass == Pass::kDkDv);
+  constexpr int kPiece = smaller(kIsTight ? kSlabColumns : kWidth, Cores::kPieceColumns);
   weights.for_each(
       [&](float& weight, int, int offset) { weight *= column_scale(streamed, offset); });
   SplitOperand<Config::kColumns> split(weights);
   Cores::settle(split.parts[kHigh]), Cores::settle(split.parts[kLow]);
   TE_UNROLL
   for (int first = 0; first < kWidth; first += kPiece) {
-    multiply_split<Cores, kPiece>([&](auto& piece, int left, int right, bool adds) {
+    const auto multiply_parts = [&](auto& piece, int left, int right, bool adds) {
       Cores::template multiply<__half>(piece, split.parts[left], streamed.part(right), first, adds);
-    }).for_each([&](float value, int half, int offset) {
+    };
+    auto piece = multiply_split<Cores, kPiece>(multiply_parts, [&] {
+      if (first == 0) meanwhile();
+    });
+    piece.for_each([&](float value, int half, int offset) {
       float& sum = sums.at(half, first + offset);
       sum = fmaf(value, split.scales[half], sum);
     });

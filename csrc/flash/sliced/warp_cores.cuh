@@ -9,6 +9,7 @@ namespace te_attn::flash::sliced {
 
 struct WarpCores {
   static constexpr bool kNeedsHopper = false;
+  static constexpr int kPieceColumns = 32;  // that are enough to keep them busy
 
   TE_DEVICE static void publish_shared_memory() {}
 
@@ -17,8 +18,10 @@ struct WarpCores {
   TE_DEVICE static void settle(Operand<kColumns>&) {}
 
   // Calls `multiply`, whose products add to `sums` or start from zero, and waits for them.
-  template <int kWidth, typename Multiply>
-  TE_DEVICE static void run(Fragment<kWidth>&, Multiply multiply) {
+  // `meanwhile` is other work, for tensor cores that run in the background.
+  template <int kWidth, typename Multiply, typename Meanwhile>
+  TE_DEVICE static void run(Fragment<kWidth>&, Multiply multiply, Meanwhile meanwhile) {
+    meanwhile();
     multiply();
   }
 

@@ -61,8 +61,9 @@ def plan(problem: Problem, device: Device, switches: Switches) -> Plan:
     one_pass = backward == "one_pass" if backward else _one_pass_pays(problem, uses_sm90)
     one_pass &= not problem.deterministic and not is_sliced
     long_rows = keys_per_query(problem) >= 1024
-    parts = _key_parts(problem, device, one_pass), _bias_parts(problem, device, uses_sm90)
-    return Plan(uses_sm90, shared_limit, long_rows, one_pass, *parts)
+    key_parts = _key_parts(problem, device, one_pass)
+    bias_parts = _bias_parts(problem, device, uses_sm90 and not is_sliced)
+    return Plan(uses_sm90, shared_limit, long_rows, one_pass, key_parts, bias_parts)
 
 
 def _checked(switches: Switches) -> list[str]:
