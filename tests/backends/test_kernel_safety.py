@@ -240,6 +240,27 @@ def test_memcheck(target):
         Case(13, 7, 3, 4, 2, 72, 72, mask_type="causal", memory="misaligned"),
         *(thd.but(head_qk=head, head_v=head) for head in (24, 40, 72, 88, 152, 184)),
     ]
+    assert_finite(cases, target)
+
+
+@targets.on(targets.FLASH_FAMILIES)
+def test_memcheck_of_wide_heads_float32_and_decoding(target):
+    thd = packed([1, 129, 0, 67], [65, 3, 5, 191], heads=2, kv_heads=1)
+    step = PAGED.but(seq_q=1, lengths_q=(1,))
+    cases = [
+        thd.but(head_qk=312, head_v=312),
+        thd.but(head_qk=568, head_v=504),
+        thd.but(head_qk=59, head_v=59, dtype="fp32"),
+        Case(49, 49, 3, 2, 2, 32, 32, "fp32", bias_type="post_scale_bias", bias_axes="1hqk"),
+        step,
+        step.but(page_size=0),
+        step.but(dtype="fp32"),
+        step.but(heads=70, head_qk=576, head_v=512, values_in_keys=True),
+    ]
+    assert_finite(cases, target)
+
+
+def assert_finite(cases, target):
     failures = []
     for case in cases:
         results = run(case, target)
