@@ -16,11 +16,10 @@ struct EightBitConfig : Config<HeadSizes, Features, kPass, kGroups, kColumns, Bu
   using Probability = std::conditional_t<kWidensValues, __half, typename HeadSizes::Element>;
 
   static constexpr bool kSkipsRowMax = !Features::may_have(kRare);
-  // Three consuming groups leave no registers for one that widens, so two loading warps do it.
-  static constexpr int kWideningWarps = !kWidensValues ? 0 : kGroups == 3 ? 2 : kGroupWarps;
-  static constexpr int kHelpingGroups = 1 + kWideningWarps / kGroupWarps;
+  static_assert(kGroups <= 2, "more would leave no registers for a group that widens");
+  static constexpr int kHelpingGroups = kWidensValues ? 2 : 1;
   static constexpr int kAllGroups = kGroups + kHelpingGroups, kThreads = kAllGroups * kGroupThreads;
-  static constexpr int kConsumerRegisters = kGroups == 3 ? 160 : kGroups == 2 ? 232 : 240;
+  static constexpr int kConsumerRegisters = kGroups == 2 ? 232 : 240;
   // The producer and the widener share what is left.
   static constexpr int kProducerRegisters =
       (512 / kAllGroups / 8 * 8 * kAllGroups - kGroups * kConsumerRegisters) / kHelpingGroups / 8 *

@@ -23,7 +23,7 @@ class Producer {
       : params_(params), maps_(maps), shared_(shared) {}
 
   TE_DEVICE void run(int warp) {
-    if constexpr (Config::kWideningWarps == kGroupWarps) {
+    if constexpr (Config::kWidensValues) {
       if (warp >= kGroupWarps) return run_widener<Config>(params_, shared_, warp - kGroupWarps);
     }
     if (warp == 0) {
@@ -58,13 +58,6 @@ class Producer {
   TE_DEVICE void for_each_tile(Visit visit) {
     uint32_t number = 0;
     auto& works = shared_.works;
-    // With no group to widen the values, both loading warps do it, one tile behind their loads.
-    const auto widen = [&](uint32_t tile) {
-      if constexpr (Config::kWideningWarps == 2) {
-        widen_tile<typename Config::Probability, 2>(shared_.second, shared_.second_ring, tile,
-                                                    kAnnouncesEnds);
-      }
-    };
     works.for_each([&](const Work& work, uint32_t) {
       bool owes_end = kAnnouncesEnds && works.awaits_end(params_, work);
       const int last_head = work.head + (kTransposed ? params_.schedule.heads_per_work - 1 : 0);
@@ -77,12 +70,10 @@ class Producer {
             owes_end = false;
           }
           visit({work, head, walk.column(), number++});
-          if (number > 1) widen(number - 2);
         }
       }
       if (owes_end) works.announce_end();  // a mask hid the last tiles
     });
-    if (number > 0) widen(number - 1);
   }
 
   TE_DEVICE void run_held() {

@@ -19,8 +19,7 @@ TE_DEVICE void take_roles(Storage& shared, Produce produce, Consume consume) {
   constexpr bool kIsShortOfRegisters = Config::kThreads > 2 * kGroupThreads;
   const int warp = warp_uniform(threadIdx.x / 32);
   // A group that widens e4m3 comes last, and has the producer's warp numbers plus four.
-  const bool widens =
-      Config::kWideningWarps == kGroupWarps && warp >= kGroupWarps + Config::kConsumerWarps;
+  const bool widens = Config::kWidensValues && warp >= kGroupWarps + Config::kConsumerWarps;
   if (warp < kGroupWarps || widens) {
     if constexpr (kIsShortOfRegisters) give_up_registers<Config::kProducerRegisters>();
     produce(widens ? warp - Config::kConsumerWarps : warp);

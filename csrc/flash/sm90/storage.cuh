@@ -63,8 +63,8 @@ struct Storage {
 
   WorkQueue<Config> works;
   Ring<Config::kHeldStages> held_ring[kGroups];
-  StreamRing<Config::kWidensKeys * Config::kWideningWarps, Config::kFirstStages> first_ring;
-  StreamRing<Config::kWidensValues * Config::kWideningWarps, Config::kSecondStages> second_ring;
+  StreamRing<Config::kWidensKeys, Config::kFirstStages> first_ring;
+  StreamRing<Config::kWidensValues, Config::kSecondStages> second_ring;
   [[no_unique_address]] std::conditional_t<Config::kCanStageBias,
                                            Ring<larger(Config::kBiasStages, 1)>, Absent> bias_ring;
   Ring<1> dq_ring[kGroups];

@@ -10,13 +10,13 @@
 namespace te_attn::flash::sm90 {
 
 // A ring with a stop between the loader and the readers.
-template <int kWarps, int kStages>
+template <int kStages>
 class WideningRing : public Ring<kStages> {
   using Base = Ring<kStages>;
 
  public:
   TE_DEVICE void init(int reading_warps) {
-    Base::init(reading_warps, kWarps);
+    Base::init(reading_warps, kGroupWarps);
     for (Barrier& barrier : landed_) barrier.init(1);
   }
   TE_DEVICE Barrier& acquire(uint32_t item) {
@@ -31,9 +31,8 @@ class WideningRing : public Ring<kStages> {
   Barrier landed_[kStages];
 };
 
-template <int kWideningWarps, int kStages>
-using StreamRing =
-    std::conditional_t<(kWideningWarps > 0), WideningRing<kWideningWarps, kStages>, Ring<kStages>>;
+template <bool kIsWidened, int kStages>
+using StreamRing = std::conditional_t<kIsWidened, WideningRing<kStages>, Ring<kStages>>;
 
 // The part of a buffer that its load fills.
 template <bool kIsEightBit, typename Tile>
@@ -47,14 +46,14 @@ TE_DEVICE auto& loaded_part(Tile& tile) {
 
 // A warp takes eight rows at a time, one to a lane, which avoids bank conflicts. Slabs go from
 // right to left, so that nothing is overwritten before it is read.
-template <typename Element, int kWarps, typename Tile>
+template <typename Element, typename Tile>
 TE_DEVICE void widen_in_place(Tile& tile, int warp) {
+  static_assert(Tile::kRows % (8 * kGroupWarps) == 0);
   const int chunk = lane_index() / 8, first_row = 8 * warp + lane_index() % 8;
   const int from = Tile::offset_of(first_row, 8 * chunk),
             to = Tile::offset_of(first_row, 16 * chunk);
   TE_UNROLL
-  for (int down = 0; down < Tile::kRows; down += 8 * kWarps) {
-    if (down + 8 * kWarps > Tile::kRows && down + 8 * warp >= Tile::kRows) break;
+  for (int down = 0; down < Tile::kRows; down += 8 * kGroupWarps) {
     const auto at = [&](int slab, int offset) -> uint4& {
       return *reinterpret_cast<uint4*>(tile.bytes + slab * Tile::kSlabBytes + down * kSlabRowBytes +
                                        offset);
@@ -73,10 +72,10 @@ TE_DEVICE void widen_in_place(Tile& tile, int warp) {
   }
 }
 
-template <typename Element, int kWarps, typename Tiles, typename Ring>
+template <typename Element, typename Tiles, typename Ring>
 TE_DEVICE void widen_tile(Tiles& tiles, Ring& ring, uint32_t number, int warp) {
   ring.wait_until_landed(number);
-  widen_in_place<Element, kWarps>(tiles[ring.stage_of(number)], warp);
+  widen_in_place<Element>(tiles[ring.stage_of(number)], warp);
   fence_async_proxy();
   ring.publish(number);
 }
@@ -88,11 +87,9 @@ TE_DEVICE void run_widener(const Params& params, Storage& shared, int warp) {
     TileWalk<Config> walk(params, work, work.head);
     for (walk.at_least_one_tile(); !walk.done(); walk.advance(), ++number) {
       if constexpr (Config::kWidensKeys) {
-        widen_tile<typename Config::Element, kGroupWarps>(shared.first, shared.first_ring, number,
-                                                          warp);
+        widen_tile<typename Config::Element>(shared.first, shared.first_ring, number, warp);
       }
-      widen_tile<typename Config::Probability, kGroupWarps>(shared.second, shared.second_ring,
-                                                            number, warp);
+      widen_tile<typename Config::Probability>(shared.second, shared.second_ring, number, warp);
     }
   });
 }
