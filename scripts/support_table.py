@@ -7,9 +7,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from te_attn._core.capabilities import all_refusals
 from te_attn._core.device import Device, made_up_device
 from te_attn._core.problem import Problem
 from te_attn._core.rules import BACKENDS
+from te_attn._core.score.program import Program, ScoreFunction, Step
 
 PAGE = Path(__file__).parents[1] / "docs/backends.md"
 _TABLE = re.compile(r"^\| Call \|.*?\n(?=\n)", re.MULTILINE | re.DOTALL)
@@ -22,6 +24,7 @@ _CAUSAL = {"mask_type": "causal", "window": (-1, 0)}
 _LENGTHS = {"mask_type": "padding", "padding": "cu_seqlens"}
 _THD = {**_LENGTHS, "q_format": "thd", "kv_format": "thd", "tokens_q": 900, "tokens_kv": 900}
 _BIAS = {"bias_type": "post_scale_bias", "bias_shape": (1, 8, 512, 512), "bias_dtype": "bfloat16"}
+_IDENTITY = ScoreFunction(Program((Step("score", "float32"),), captured=(), result=0), ())
 _CALLS: dict[str, dict[str, Any]] = {
     "float16, bfloat16": {},
     "float32": {"dtype": "float32"},
@@ -38,12 +41,14 @@ _CALLS: dict[str, dict[str, Any]] = {
     "Padding by `cu_seqlens`": _LENGTHS,
     "Padding by mask": {"mask_type": "padding", "padding": "mask"},
     "Arbitrary mask": {"mask_type": "arbitrary"},
+    "Block mask": {"mask_type": "arbitrary", "has_block_mask": True},
     "`thd`": _THD,
     "`thd` with a bias": {**_THD, **_BIAS},
     "Paged cache": {**_LENGTHS, "kv_format": "paged", "seq_q": 1},
     "Bias, with its gradient": _BIAS,
     "ALiBi": {"bias_type": "alibi"},
     "Softcap": {"softcap": 30.0},
+    "Score function": {"score_function": _IDENTITY},
     "Softmax sink": {"has_sink": True},
     "One query": {"seq_q": 1},
     "Dropout of 0.1": {"dropout": 0.1},
@@ -53,15 +58,17 @@ _CALLS: dict[str, dict[str, Any]] = {
     "Log-sum-exp": {"returns_lse": True},
     "Deterministic": {"deterministic": True},
     "Deterministic bias gradient": {"deterministic": True, **_BIAS},
+    "`precise`": {"precise": True},
+    "`batch_invariant`": {"batch_invariant": True},
 }
 
 
 def _cell(backend: str, device: Device, changes: dict[str, Any]) -> str:
     inference = replace(_PLAIN, **changes)
     training = replace(inference, needs_grad=True, needs_bias_grad=inference.has_bias_tensor)
-    if not BACKENDS[backend].refusals(training, device):
+    if not all_refusals(BACKENDS[backend], training, device):
         return "yes"
-    return "–" if BACKENDS[backend].refusals(inference, device) else "forward"
+    return "–" if all_refusals(BACKENDS[backend], inference, device) else "forward"
 
 
 def _columns() -> list[list[str]]:
