@@ -195,5 +195,6 @@ def test_ladder(target, sizes, backward):
         base.but(seq_q=300, seq_kv=300, batch=2, heads=4, kv_heads=2, mask_type="causal"),
         base.but(seq_q=650, seq_kv=650, bias_type="post_scale_bias", dropout=0.1),
         base.but(seq_q=1, seq_kv=650, heads=4, train=False),
+        base.but(seq_q=5, seq_kv=650, dropout=0.25),
     ]
     check(cases, target)

@@ -131,7 +131,7 @@ class KeepSigns {
         const uint32_t even_row = drawn.word[2 * half], odd_row = drawn.word[2 * half + 1];
         const uint32_t received = __shfl_xor_sync(kAllLanes, odd ? even_row : odd_row, 4);
         signs_[cell][half] = odd ? received : even_row;
-        signs_[cell + 1][half] = odd ? odd_row : received;
+        if (cell + 1 < kColumns / 16) signs_[cell + 1][half] = odd ? odd_row : received;
       }
     }
   }
