@@ -153,6 +153,13 @@ def test_drawn_problems(target):
 
 
 @targets.on(targets.OWN_BACKENDS)
+def test_padding_that_holds_infinities_still_gives_zeros(target):
+    lengths = {"lengths_q": (200, 40), "lengths_kv": (200, 40)}
+    case = Case(200, 200, mask_type="padding", padding="holes", garbage="inf", **lengths)
+    check([case, case.but(head_qk=128, head_v=128, dtype="fp16")], precise(target))
+
+
+@targets.on(targets.OWN_BACKENDS)
 @pytest.mark.parametrize("dtype", ["bf16", "fp16"])
 @pytest.mark.parametrize(("seq_q", "seq_kv"), [(700, 700), (1, 3000)])
 def test_values_of_one_give_one(target, dtype, seq_q, seq_kv):

@@ -139,7 +139,10 @@ class OnlineSoftmax {
       *work.rows.statistic_of(params.outputs.row_max, row, head) =
           mine(top_) * params.constants.unit;
     }
-    if constexpr (kIsPrecise) scale *= renormalisation(sum, quad_sum_by_row(rounded_sum_));
+    if constexpr (kIsPrecise) {
+      const float rounded_sum = quad_sum_by_row(rounded_sum_);
+      if (!hole) scale *= renormalisation(sum, rounded_sum);  // a hole's sums may be NaN
+    }
     float scales[2];
     share_rows(scale, scales);
     const auto result = to_result<Element>(out, scales);
