@@ -90,3 +90,10 @@ def test_extreme_scale_and_softcap(target, bias_type):
     cases = [case.but(scale=scale) for scale in (1e-50, -1e-50, 1e-25)]
     cases += [case.but(softcap=softcap) for softcap in (1e-50, 1e-25, 1e25, 1e38)]
     check([*cases, case.but(scale=1e-25, softcap=30.0)], target)
+
+
+@pytest.mark.parametrize("sizes", [(128, 128), (160, 160), (192, 128)], ids=str)
+@targets.on(targets.FLASH_FAMILIES)
+def test_probabilities_too_small_for_float16_still_reach_dk(target, sizes):
+    case = Case(211, 554, 3, 3, 3, *sizes, "fp16", mask_type="causal_bottom_right", values="peaked")
+    check(case.but(scale=0.217), target)

@@ -26,6 +26,8 @@ class BackwardConsumer : public Consumer<Config> {
   static constexpr bool kTransposed = Config::kTransposed;
   // With no registers for both products at once, the probabilities are rounded before the second.
   static constexpr bool kStaggers = Config::kPass == Pass::kDkDv && Config::kHeadQk > 128;
+  // They are lifted meanwhile, as float16 would lose the small ones, which dk needs.
+  static constexpr float kLift = kStaggers && std::is_same_v<Element, __half> ? 0x1p14f : 1;
   // The previous tile's dq joins a step's first turn, or its second if the products there are long
   // enough to hide handing it over.
   static constexpr bool kDqLast = Config::kSumsDq && kColumns == 64;
@@ -70,6 +72,7 @@ class BackwardConsumer : public Consumer<Config> {
           row_statistics_.remainders.add(half, row_sums_.at(half, 0) / 4);
         row_statistics_.remainders.correct(centres, first_gradient_);
       }
+      if constexpr (kLift != 1) second_gradient_ = times(second_gradient_, 1 / kLift);
       store_results(work, item);
     });
   }
@@ -135,11 +138,11 @@ class BackwardConsumer : public Consumer<Config> {
     await_products<Config::kFirstGradient && !kStaggers>(probs);
     differentiate_scores<Config>(tile, statistics, *this, kept, probs, grads, [&] {
       if constexpr (kStaggers) {
-        packed_probs = to_operand<Element>(probs);
+        packed_probs = to_operand<Element>(times(probs, kLift));
         multiply<Element>(second_gradient_, packed_probs, second);
         start_product(grads, held_second(), second, Folding::kDelta);
         await_products<0>(grads, second_gradient_, packed_probs);
-        probs = to_fragment<Element>(packed_probs);
+        probs = times(to_fragment<Element>(packed_probs), 1 / kLift);
       } else if constexpr (Config::kFirstGradient) {
         pin(probs);
         await_products<0>(grads);

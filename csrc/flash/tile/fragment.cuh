@@ -140,6 +140,12 @@ TE_DEVICE Fragment<kColumns> to_fragment(const Operand<kColumns>& operand) {
   return fragment;
 }
 
+template <int kColumns>
+TE_DEVICE Fragment<kColumns> times(Fragment<kColumns> fragment, float factor) {
+  fragment.for_each([&](float& value, int, int) { value *= factor; });
+  return fragment;
+}
+
 // Adds the sums of a lane's two rows, as they were rounded, to its shares of them.
 template <typename Element, int kColumns>
 TE_DEVICE void add_row_sums(const Operand<kColumns>& operand, float (&shares)[2]) {
