@@ -9,7 +9,7 @@ namespace te_attn::flash::sliced {
 
 template <typename Config>
 struct BiasGradientStorage {
-  static constexpr int kListed = 8;
+  static constexpr int kListed = Config::kHeadQk > 512 ? 4 : 8;  // to fit 99 KB
 
   struct Operands {
     Streamed<Config, Config::kSliceQk> k;
