@@ -12,7 +12,8 @@
 namespace te_attn::flash::sliced {
 
 constexpr int kHigh = 0, kLow = 1;
-constexpr float kLowWeight = 0x1p-11f;
+// What a high part leaves is at most 8, which this takes to float16's largest value.
+constexpr float kLowScale = 8188, kLowWeight = 1 / kLowScale;
 
 class RowScale {
  public:
@@ -29,8 +30,7 @@ class RowScale {
     first *= inverse, second *= inverse;
     high = pack_pair<__half>(first, second);
     const float2 kept = unpack_pair<__half>(high);
-    low = pack_pair<__half>((first - kept.x) * (1 / kLowWeight),
-                            (second - kept.y) * (1 / kLowWeight));
+    low = pack_pair<__half>((first - kept.x) * kLowScale, (second - kept.y) * kLowScale);
   }
 
  private:
