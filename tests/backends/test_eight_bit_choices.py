@@ -33,6 +33,7 @@ def test_long_rows_are_quantised_on_hopper(change):
     [
         ("sm80", {}, "need Hopper"),
         ("sm90", {"seq_q": 1024, "seq_kv": 1024}, "less than quantising costs"),
+        ("sm90", {"seq_q": 4096, "seq_kv": 4096}, "less than quantising costs"),
         ("sm90", {"window": (256, 0)}, "less than quantising costs"),
         ("sm90", {"seq_q": 1}, "less than quantising costs"),
         ("sm90", {"seq_kv": 1 << 17, "padding": "cu_seqlens"}, "how full"),

@@ -230,7 +230,7 @@ def test_quantising(hopper, data, bound):
 )
 def test_quantising_with_features(hopper, sizes, feature, dtype):
     """Keys have a mean, which sinks and softcap would notice if it were dropped."""
-    q, k = normal(2, 3001, 4, sizes[0], dtype=dtype), 1 + normal(2, 9001, 1, sizes[0], dtype=dtype)
+    q, k = normal(2, 5001, 4, sizes[0], dtype=dtype), 1 + normal(2, 9001, 1, sizes[0], dtype=dtype)
     v, keywords = normal(2, 9001, 1, sizes[1], dtype=dtype), features(feature, 4, 1, 1)
     expected = exact(q, k, v, **keywords)
     assert (

@@ -13,7 +13,7 @@ _QUANTIZED_FEATURES = FIRST_FEATURES - _SLOW_FEATURES - {"dropout", "offsets", "
 _ROW_BYTES = 16  # that the kernels move at a time
 _NARROWEST_QUANTIZED_HEAD, _WIDEST_HEAD = 104, 256
 # Quantising takes as long as 8 bits save on about this many scores of each query and of each key.
-_BREAK_EVEN_SCORES = 2048
+_BREAK_EVEN_SCORES, _BREAK_EVEN_SCORES_OF_WIDE_HEADS = 3072, 2048
 
 
 def reads_e4m3(problem: Problem, device: Device) -> bool:
@@ -49,7 +49,8 @@ def why_16_bits(problem: Problem, device: Device) -> str | None:
         return "only the device knows how full the cache is"
     queries = (problem.tokens_q or problem.batch * problem.seq_q) * problem.heads
     keys = (problem.tokens_kv or problem.batch * problem.seq_kv) * problem.kv_heads
-    if queries * keys_per_query(problem) < _BREAK_EVEN_SCORES * (queries + keys):
+    break_even = _BREAK_EVEN_SCORES_OF_WIDE_HEADS if problem.head_qk > 192 else _BREAK_EVEN_SCORES
+    if queries * keys_per_query(problem) < break_even * (queries + keys):
         return "rows this short gain less than quantising costs"
     return None
 
