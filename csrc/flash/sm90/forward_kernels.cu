@@ -60,6 +60,7 @@ bool add_all() {
     add_decoding<1, 128, Stages<2, 2, 2>, General>(0.65);
   } else if constexpr (kHeadV == 128) {
     add_each<2, 128, Stages<1, 2, 2>, Plain, Masked>();
+    add_each<2, 64, Stages<2, 3, 3>, Plain>(0.8);  // for batch invariance
     add_each<2, 64, Stages<1, 3, 3, 2>, General>();
   } else if constexpr (kHeadQk <= 192) {
     add_each<2, 96, Stages<1, 2, 2>, Plain>();

@@ -25,7 +25,7 @@ struct TileConfig : HeadSizes, Features {
   static constexpr bool kStoresByTma = false, kFoldsStatistics = false, kSkipsRowMax = false;
   static constexpr bool kPrecise = false, kJoinsParts = false, kHasOnes = false,
                         kHasFunction = false;
-  static constexpr int kGroups = 1, kBiasStages = 0, kWideningWarps = 0;
+  static constexpr int kGroups = 1, kBiasStages = 0;
   static constexpr Encoding kEncoding = Encoding::kWide;
   static constexpr bool kMultipliesBytes = false, kWidensKeys = false, kWidensValues = false;
   using Probability = typename HeadSizes::Element;  // what the forward's P V runs in
