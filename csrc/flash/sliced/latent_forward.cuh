@@ -1,6 +1,6 @@
 // The forward for a latent cache, whose values are its keys' first columns. Each tile is loaded
-// once and serves both products. Three are at hand: while one gets its softmax, the next is
-// multiplied by the queries, and the one after that arrives.
+// once and serves both products. Three are at hand: while one gets its softmax, the one before is
+// multiplied by its probabilities, and the next arrives.
 #pragma once
 
 #include "flash/sliced/forward_rows.cuh"
@@ -21,38 +21,40 @@ struct LatentStorage {
 template <typename Config>
 __global__ void __launch_bounds__(Config::kThreads, Config::kBlocksPerSm)
     latent_forward_kernel(const __grid_constant__ Params params) {
-  constexpr int kStages = LatentStorage<Config>::kStages;
-  auto& shared = shared_storage<LatentStorage<Config>>();
+  using Storage = LatentStorage<Config>;
+  auto& shared = shared_storage<Storage>();
   const Work& work = describe_in_shared<Config>(params, shared.work);
   if (!work.exists()) return;
 
   ForwardRows<Config> rows(params, work);
-  TileWalk<Config> walk(params, work, work.head), ahead(walk);
-  const auto copy_next_tile = [&](int stage) {
-    if (ahead.done()) return;
+  TileWalk<Config> walk(params, work, work.head);
+  const auto start_keys = [&](int stage) {
+    if (walk.done()) return;
     start_copying_columns<Config>(shared.tiles[stage], params.inputs.k, params, work,
-                                  ahead.column());
-    ahead.advance();
+                                  walk.column());
   };
   if (!walk.done()) {
     Held<Config, Config::kSliceQk> queries(shared.q);
-    copy_next_tile(0);
+    start_keys(0);
     start_copying_queries<Config>(queries, params, work);
-    await_tiles<Config>();
-    auto scores = share_of_scores<Config>(queries, shared.tiles[0], [&] { copy_next_tile(1); });
 
-    for (int stage = 0; !walk.done(); walk.advance(), stage = (stage + 1) % kStages) {
-      typename ForwardRows<Config>::Probs probs;
+    typename ForwardRows<Config>::Probs probs = {}, next_probs;
+    int previous = 0;
+    for (int stage = 0; !walk.done(); previous = stage, stage = (stage + 1) % Storage::kStages) {
+      const int column = walk.column();
+      const bool needs_mask = walk.needs_mask();
+      walk.advance();
       await_tiles<Config>();
-      // After the last tile this product is of stale data, and is dropped.
-      scores = share_of_scores<Config>(queries, shared.tiles[(stage + 1) % kStages], [&] {
-        copy_next_tile((stage + 2) % kStages);
+      auto scores = share_of_scores<Config>(queries, shared.tiles[stage],
+                                            [&] { start_keys((stage + 1) % Storage::kStages); });
+      add_product<Config>(rows.out, probs, shared.tiles[previous], [&] {
         shared.exchange.add_up(scores);
-        probs = rows.weigh(scores, walk.column(), walk.needs_mask());
-        rows.rescale();
+        next_probs = rows.weigh(scores, column, needs_mask);
       });
-      add_product<Config>(rows.out, probs, shared.tiles[stage]);
+      rows.rescale();
+      probs = next_probs;
     }
+    add_product<Config>(rows.out, probs, shared.tiles[previous]);
   }
   rows.store();
 }

@@ -43,9 +43,8 @@ class Exchange {
   }
 
  private:
-  // The widest slices leave room for only 16 columns at a time, unless v needs no tile.
-  static constexpr bool kIsCramped = Config::kSliceQk > 256 && !Config::kValuesInKeys;
-  static constexpr int kQuads = (kIsCramped ? 16 : Config::kColumns) / 8;
+  // The widest slices leave room for only 16 columns at a time.
+  static constexpr int kQuads = (Config::kSliceQk > 256 ? 16 : Config::kColumns) / 8;
 
   float4 shares_[Config::kRows / 16][Config::kSlices][kQuads][32];
 };
