@@ -138,7 +138,8 @@ CatalogueEntry* hopper_decoding_kernel(const Call& call, const Params& params) {
   if (!kernel || keys_per_tile(params.problem, *kernel) < kFewestHopperKeys) return nullptr;
   const Target& target = call.target;
   if (int64_t{params.problem.q.max_length} * params.group <= kMaxDecodeQueries) {
-    // So few rows leave wgmma nothing to do.
+    // So few rows leave wgmma nothing to do. But TMA gathers pages faster, unless they hold e4m3.
+    if (params.inputs.page_table && kernel->encoding == Encoding::kWide) return kernel;
     const Kernel* small = best_that_fits(call, params, Pass::kDecode, Family::kSm80);
     const bool streams = small && (small->joins_parts || small->lengths == Lengths::kLong ||
                                    small->encoding == Encoding::kE4m3Cache);
