@@ -79,3 +79,11 @@ def test_bias_in_any_memory_layout(target, axes, is_float32, layout):
     data = make_data(case, target.device)
     data.bias = LAYOUTS[layout](data.bias)
     check(case, target, data)
+
+
+@pytest.mark.parametrize("size", [32, 64, 128])
+@targets.on(targets.FLASH_FAMILIES)
+def test_a_learnt_bias_in_each_short_tile(target, size):
+    base = Case(9, 9, 40, 4, 4, size, size, bias_type="post_scale_bias", bias_axes="1hqk")
+    lengths = [(9, 9), (23, 23), (32, 16), (49, 49)]
+    check([base.but(seq_q=queries, seq_kv=keys) for queries, keys in lengths], target)

@@ -37,13 +37,17 @@ bool add_all() {
     add_whole<kHead, Plain, 16>();
     add_whole<kHead, Plain, 32>();
     add_whole<kHead, Plain, 64>();
-  }
-  if constexpr (kHead == 64 || kHead == 128) add_whole<kHead, General, 16>();
-  if constexpr (kHead <= 64) {
+    add_whole<kHead, With<kBias>, 16>();
+    add_whole<kHead, With<kBias>, 32>();
     add_whole<kHead, With<kBias>, 64>();
-    add<With<kBias>, Pass::kDbias, 4, 1, 64, kHead == 32 ? 3 : 2, Lengths::kShort>();
+    constexpr int kBlocksPerSm = kHead == 32 ? 3 : kHead == 64 ? 2 : 1;
+    add<With<kBias>, Pass::kDbias, 2, 1, 32, 2 * kBlocksPerSm, Lengths::kShort>();
+    add<With<kBias>, Pass::kDbias, 4, 1, 64, kBlocksPerSm, Lengths::kShort>();
   }
-  if constexpr (kHead == 64 || kHead == 128) add_whole<kHead, General, 64>();
+  if constexpr (kHead == 64 || kHead == 128) {
+    add_whole<kHead, General, 16>();
+    add_whole<kHead, General, 64>();
+  }
 
   if constexpr (kHead == 64) {
     add<Plain, Pass::kDqDkDv, 4, 2, 32, 2>();

@@ -39,9 +39,9 @@ bool add_all() {
     constexpr int kWarpsPerSm = kHead == 32 ? 24 : kHead == 64 ? 16 : 12;
     add<Plain, kForward, 2, 1, 32, kWarpsPerSm / 2, Lengths::kShort>();
     add<Plain, kForward, 4, 1, 64, kWarpsPerSm / 4, Lengths::kShort>();
-    if constexpr (kHead == 32)
-      add<Only<kBias>, kForward, 4, 1, 64, kWarpsPerSm / 4, Lengths::kShort>();
-    if constexpr (kHead == 64) add<With<kBias>, kForward, 4, 1, 64, 4, Lengths::kShort>();
+    using Biased = std::conditional_t<kHead == 32, Only<kBias>, With<kBias>>;
+    add<Biased, kForward, 2, 1, 32, kWarpsPerSm / 2, Lengths::kShort>();
+    add<Biased, kForward, 4, 1, 64, kWarpsPerSm / 4, Lengths::kShort>();
   }
   // Two strips per warp halve the loads of K and V, where the registers allow it.
   if constexpr (kHead == 64) {

@@ -162,7 +162,10 @@ def _bias_parts(problem: Problem, device: Device, uses_sm90: bool) -> tuple[int,
     row_tiles = math.ceil(queries * blocks_per_multiprocessor / _TILE)
     tiles = max(row_tiles * math.ceil(keys / _TILE), 1)
     if not uses_sm90 and max(queries, keys) <= _SHORT_TILE:
-        blocks_per_multiprocessor = 3 if problem.head_qk <= 32 else 2
+        if max(queries, keys) <= _SHORT_TILE // 2:  # a smaller tile, so more blocks fit
+            blocks_per_multiprocessor = 6 if problem.head_qk <= 64 else 3
+        else:
+            blocks_per_multiprocessor = 3 if problem.head_qk <= 32 else 2
     at_once = blocks_per_multiprocessor * device.multiprocessors
 
     def cost(parts: tuple[int, int]) -> int:
