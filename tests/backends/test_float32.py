@@ -15,7 +15,7 @@ MAGNITUDES = {
     "rows of v": {"v": (ROWS, 9)},
     "columns of dout": {"dout": (COLUMNS, 4)},
     "columns of v": {"v": (COLUMNS, 4)},
-    "elements within the full range of a row": {"dout": (ELEMENTS, 4), "v": (ELEMENTS, 4)},
+    "faint columns of dout and v": {"dout": (COLUMNS, 8), "v": (COLUMNS, 8)},
     "elements of dout and v": {"dout": (ELEMENTS, 6), "v": (ELEMENTS, 6)},
     "rows of q and k": {"q": (ROWS, 0.7), "k": (ROWS, 0.7)},
 }

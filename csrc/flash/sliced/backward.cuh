@@ -71,14 +71,14 @@ __global__ void __launch_bounds__(Config::kThreads, Config::kBlocksPerSm)
         sm80::copy_statistics<Config>(shared.statistics, params, work, head, column);
       }
     };
-    const auto start_second = [&](int column) {
-      start_copying_rows<Config>(shared.second[stage], streamed.second, work.columns, streamed_head,
-                                 column);
+    const auto start_second = [&](auto& tile, int column) {
+      start_copying_rows<Config>(tile, streamed.second, work.columns, streamed_head, column);
     };
     TileWalk<Config> walk(params, work, head);
     // The tile that is multiplied last arrives last.
     const auto start_next_step = [&] {
-      if (!walk.done()) kNeedsGrads ? start_second(walk.column()) : start_first(walk.column());
+      if (walk.done()) return;
+      kNeedsGrads ? start_second(shared.second[stage], walk.column()) : start_first(walk.column());
     };
     const LaneRows rows = lane_rows<Config>(params, work, row_in_tile, head);
     start_next_step();
@@ -94,19 +94,20 @@ __global__ void __launch_bounds__(Config::kThreads, Config::kBlocksPerSm)
       walk.advance();
       auto& second = shared.second[stage];
       Fragment<Config::kColumns> grads;
+      bool second_has_faint_values;
       if constexpr (kNeedsGrads) {
-        await_tiles<Config>(second);
+        second_has_faint_values = await_tile<Config, Config::kSecondGradient>(second);
         grads = share_of_scores<Config>(held_second, second, [&] { start_first(column); });
         stage = (stage + 1) % Storage::kSecondStages;
       }
-      await_tiles<Config>(shared.first);
+      const bool first_has_faint_values = await_tile<Config, kNeedsGrads>(shared.first);
       auto probs = share_of_scores<Config>(held_first, shared.first, [&] {
         if constexpr (kNeedsGrads) {
           start_next_step();
           shared.exchange.add_up(grads);
           if (Config::kSlices > 1) __syncthreads();
         } else {
-          start_second(column);
+          start_second(second, column);
         }
       });
       shared.exchange.add_up(probs);
@@ -120,12 +121,22 @@ __global__ void __launch_bounds__(Config::kThreads, Config::kBlocksPerSm)
                                    [] {});
 
       if constexpr (kNeedsGrads) {
-        add_product<Config>(first_gradient, to_operand<Element>(grads), shared.first);
+        auto weights = to_operand<Element>(grads);
+        if (first_has_faint_values) {
+          add_faint_values<Config>(first_gradient, weights, shared.first,
+                                   [&] { start_first(column); });
+        }
+        add_product<Config>(first_gradient, weights, shared.first);
       } else {
-        await_tiles<Config>(second);
+        second_has_faint_values = await_tile<Config, true>(second);
       }
       if constexpr (Config::kSecondGradient) {
-        add_product<Config>(second_gradient, to_operand<Element>(probs), second, [&] {
+        auto weights = to_operand<Element>(probs);
+        if (second_has_faint_values) {
+          add_faint_values<Config>(second_gradient, weights, second,
+                                   [&] { start_second(second, column); });
+        }
+        add_product<Config>(second_gradient, weights, second, [&] {
           if (!kNeedsGrads) start_next_step();
         });
       }

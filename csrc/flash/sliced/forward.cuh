@@ -39,16 +39,19 @@ __global__ void __launch_bounds__(Config::kThreads, Config::kBlocksPerSm)
     const int column = walk.column();
     const bool needs_mask = walk.needs_mask();
     walk.advance();
+    const auto start_values = [&] {
+      start_copying_columns<Config>(shared.v, params.inputs.v, params, work, column);
+    };
 
     await_tiles<Config>(shared.k);
-    auto scores = share_of_scores<Config>(queries, shared.k, [&] {
-      start_copying_columns<Config>(shared.v, params.inputs.v, params, work, column);
-    });
+    auto scores = share_of_scores<Config>(queries, shared.k, start_values);
     shared.exchange.add_up(scores);
-    const auto probs = rows.weigh(scores, column, needs_mask);
+    auto probs = rows.weigh(scores, column, needs_mask);
     rows.rescale();
 
-    await_tiles<Config>(shared.v);
+    if (await_tile<Config, true>(shared.v)) {
+      add_faint_values<Config>(rows.out, probs, shared.v, start_values);
+    }
     add_product<Config>(rows.out, probs, shared.v, start_keys);
   }
   rows.store();

@@ -143,4 +143,27 @@ TE_DEVICE void add_product(Fragment<kWidth>& sums, Fragment<Config::kColumns> we
   }
 }
 
+// An element of `sums` may come from faint values alone, which the split has cut short. So the tile
+// is loaded again with only those, under scales of their own, and then again without them. Rows
+// that have none add exactly 0 here.
+template <typename Config, int kWidth, typename Weights, typename Tile, typename StartCopying>
+TE_DEVICE void add_faint_values(Fragment<kWidth>& sums, Weights& weights, Tile& streamed,
+                                StartCopying start_copying) {
+  if constexpr (Config::kIsSplit) {
+    // The weights wait in local memory, or this rare path would make the usual one spill.
+    volatile float parked[Weights::kSize];
+    TE_UNROLL
+    for (int i = 0; i < Weights::kSize; ++i) parked[i] = weights.value[i];
+    __syncthreads();
+    start_copying();
+    await_tile<Config, false, Values::kFaint>(streamed);
+    add_product<Config>(sums, weights, streamed);
+    __syncthreads();
+    start_copying();
+    await_tile<Config, false, Values::kOrdinary>(streamed);
+    TE_UNROLL
+    for (int i = 0; i < Weights::kSize; ++i) weights.value[i] = parked[i];
+  }
+}
+
 }  // namespace te_attn::flash::sliced

@@ -22,6 +22,7 @@ class SlicedTile {
   using Element = typename Config::Element;
   using Tile = SharedTile<kRows, kWidth>;
   static constexpr int kSlabs = Tile::kSlabs;
+  using OwnValues = float4[kSlabs][2];  // a lane's share of one row of float32
 
  public:
   TE_DEVICE const Tile& part(int which) const { return memory_.parts[Config::slice()][which]; }
@@ -45,12 +46,16 @@ class SlicedTile {
     });
   }
 
-  // Once this thread's copies have landed, replaces float32 values by their parts.
-  TE_DEVICE void split_in_place() {
+  // Once this thread's copies have landed, replaces float32 values by their parts. Returns whether
+  // it met a faint one.
+  template <Values kKept = Values::kAll>
+  TE_DEVICE bool split_in_place() {
+    bool has_faint_values = false;
     if constexpr (Config::kIsSplit) {
       __syncwarp();
-      for_each_own_row([&](int row) { split_row(row); });
+      for_each_own_row([&](int row) { has_faint_values |= split_row<kKept>(row); });
     }
+    return has_faint_values;
   }
 
  private:
@@ -81,24 +86,52 @@ class SlicedTile {
                                      Tile::offset_of(row, column) + slab * Tile::kSlabBytes);
   }
 
-  TE_DEVICE void split_row(int row) {
+  template <typename Visit>
+  TE_DEVICE static void for_each_value(OwnValues& values, Visit visit) {
+    TE_UNROLL
+    for (int i = 0; i < 2 * kSlabs; ++i) {
+      float4& four = values[i / 2][i % 2];
+      visit(four.x), visit(four.y), visit(four.z), visit(four.w);
+    }
+  }
+
+  TE_DEVICE static RowScale scale_of(OwnValues& values) {
+    float largest = 0;
+    for_each_value(values, [&](float value) { largest = fmaxf(largest, fabsf(value)); });
+    largest = quad_max(largest);
+    return RowScale(fmaxf(largest, __shfl_xor_sync(kAllLanes, largest, 4)));
+  }
+
+  TE_DEVICE static bool any_is_faint(OwnValues& values, const RowScale& scale) {
+    // Doubling the bits drops the sign, and taking 1 from them makes a zero the largest.
+    uint32_t least = ~0u;
+    for_each_value(values,
+                   [&](float value) { least = min(least, 2 * __float_as_uint(value) - 1); });
+    return least < 2 * __float_as_uint(scale.faint_below());
+  }
+
+  template <Values kKept>
+  TE_DEVICE bool split_row(int row) {
     const int column = 8 * lane(), which = lane() / 4;
     const auto exists = [&](int slab) {
       return (slab + 1) * kSlabColumns <= kWidth || slab * kSlabColumns + column < kWidth;
     };
-    float4 values[kSlabs][2];
-    float largest = 0;
+    OwnValues values;
     TE_UNROLL
     for (int i = 0; i < 2 * kSlabs; ++i) {
-      float4& four = values[i / 2][i % 2];
-      four = exists(i / 2)
-                 ? chunk_at<float4>(which, row, i / 2, lane() % 4 * 16 + 8 * (i % 2 ^ which))
-                 : float4{};
-      largest = fmaxf(fmaxf(largest, fmaxf(fabsf(four.x), fabsf(four.y))),
-                      fmaxf(fabsf(four.z), fabsf(four.w)));
+      values[i / 2][i % 2] =
+          exists(i / 2) ? chunk_at<float4>(which, row, i / 2, lane() % 4 * 16 + 8 * (i % 2 ^ which))
+                        : float4{};
     }
-    largest = quad_max(largest);
-    const RowScale scale(fmaxf(largest, __shfl_xor_sync(kAllLanes, largest, 4)));
+    RowScale scale = scale_of(values);
+    const bool has_faint_values = any_is_faint(values, scale);
+    if constexpr (kKept != Values::kAll) {
+      for_each_value(values, [&](float& value) {
+        const bool is_faint = fabsf(value) < scale.faint_below();
+        if (is_faint != (kKept == Values::kFaint)) value = 0;
+      });
+    }
+    if constexpr (kKept == Values::kFaint) scale = scale_of(values);
     __syncwarp();  // every lane has read what another is about to overwrite
     TE_UNROLL
     for (int slab = 0; slab < kSlabs; ++slab) {
@@ -111,6 +144,7 @@ class SlicedTile {
       chunk_at<uint4>(kLow, row, slab, column) = low;
     }
     if (lane() == 0) memory_.scales[Config::slice()][row] = scale.value();
+    return has_faint_values;
   }
 
   TileMemory<Tile, Config::kSlices, Config::kIsSplit> memory_;
@@ -124,6 +158,18 @@ TE_DEVICE void await_tiles(Tiles&... tiles) {
   (tiles.split_in_place(), ...);
   Config::Cores::publish_shared_memory();
   __syncthreads();
+}
+
+// The same for one tile. If kIsWeighted, add_product will read it, and this returns whether
+// add_faint_values must come first.
+template <typename Config, bool kIsWeighted, Values kKept = Values::kAll, typename Tile>
+TE_DEVICE bool await_tile(Tile& tile) {
+  await_own_copies();
+  const bool has_faint_values = tile.template split_in_place<kKept>();
+  Config::Cores::publish_shared_memory();
+  if constexpr (kIsWeighted && Config::kIsSplit) return __syncthreads_or(has_faint_values);
+  __syncthreads();
+  return false;
 }
 
 // Copies one head of one sequence, from `first_row` on, to a tile or a held operand.

@@ -4,7 +4,7 @@
 //   value = (high + low * kLowWeight) * the row's scale
 //
 // That keeps 22 bits or more of every value down to 2^-28 of the largest in its row. Rows may
-// differ by any factor.
+// differ by any factor. Smaller values are called faint; see add_faint_values.
 #pragma once
 
 #include "flash/tile/fragment.cuh"
@@ -15,6 +15,9 @@ constexpr int kHigh = 0, kLow = 1;
 // What a high part leaves is at most 8, which this takes to float16's largest value.
 constexpr float kLowScale = 8188, kLowWeight = 1 / kLowScale;
 
+// Which of a row's values to split. The others become zeros.
+enum class Values { kAll, kFaint, kOrdinary };
+
 class RowScale {
  public:
   // The row's largest magnitude lands between 2^14 and 2^15.
@@ -23,6 +26,7 @@ class RowScale {
   }
 
   TE_DEVICE float value() const { return __uint_as_float(bits_); }
+  TE_DEVICE float faint_below() const { return value() * 0x1p-14f; }
 
   // Two neighbours' parts, a word of each kind.
   TE_DEVICE void split(float first, float second, uint32_t& high, uint32_t& low) const {
