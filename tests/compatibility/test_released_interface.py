@@ -91,7 +91,7 @@ def test_benchmark_rows():
 def test_json_of_the_command_line():
     info = json.loads(public_interface.command_line("info", "--json"))
     assert info.keys() >= {"te_attn", "python", "torch", "build", "cpu", "variables"}
-    arguments = ("explain", "--arch", "sm86", "--dtype", "fp32", "--json")
+    arguments = ("explain", "--arch", "sm86", "--dtype", "fp64", "--json")
     answer = json.loads(public_interface.command_line(*arguments))
     assert answer.keys() >= {"backend", "reason", "refusals", "unlock"}
     assert answer["backend"] == "unfused" and answer["refusals"]["flash"]
