@@ -12,7 +12,7 @@ def write_kernel_headers(root: Path, folder: Path) -> None:
     csrc = root / "csrc"
     own = [*csrc.glob("common/*.h"), *csrc.glob("flash/**/*.cuh"), *csrc.glob("flash/**/*.h")]
     headers = {str(path.relative_to(csrc)): path for path in own if path.parent.name != "cpu"}
-    headers |= {path.name: path for path in (csrc / _STAND_INS).iterdir()}
+    headers |= {path.name: path for path in csrc.glob(f"{_STAND_INS}/*")}
     text = "".join(
         f'{{"{name}", R"header({path.read_text("utf-8")})header"}},\n'
         for name, path in sorted(headers.items())

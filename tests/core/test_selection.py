@@ -227,8 +227,11 @@ def test_either_switch_asks_for_determinism(x, monkeypatch):
     seen = []
     for variable, flag in (("1", False), ("0", False), ("1", True)):
         monkeypatch.setenv("NVTE_ALLOW_NONDETERMINISTIC_ALGO", variable)
-        monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda on=flag: on)
-        module(x, x, x)
+        torch.use_deterministic_algorithms(flag)
+        try:
+            module(x, x, x)
+        finally:
+            torch.use_deterministic_algorithms(False)
         seen.append(module.last_selection.problem.deterministic)
     assert seen == [False, True, True]
 
@@ -394,7 +397,7 @@ def test_every_field_of_a_problem_is_a_size_or_makes_a_feature():
     """A field that is neither would be ignored, with no error, by a backend older than it is."""
     details = {"dtype", "batch", "heads", "head_qk", "seq_q", "seq_kv", "tokens_q", "tokens_kv"}
     details |= {"layout", "has_gaps", "scale", "bias_shape", "bias_dtype", "slopes_per_sequence"}
-    details |= {"head_offset", "batch_offset", "higher_order"}
+    details |= {"head_offset", "batch_offset", "higher_order", "captured_gradients", "fp8"}
     texts = {"q_format": "thd", "kv_format": "paged", "mask_type": "arbitrary", "padding": "mask"}
     others = {"window": (3, 0), "bias_type": "alibi", "other_operands": (("gate", "float32"),)}
     assert not PLAIN.features

@@ -112,10 +112,10 @@ def test_odd_lengths_and_combined_features_widen_a_tie(monkeypatch, changes, fir
 
 
 def test_the_shipped_timings_are_those_of_the_ranking_rows():
-    table = json.loads(measured.HOPPER_TIMINGS.read_text())["microseconds"]
-    shipped = [Traits(*row[:3], tuple(row[3].split())) for row in table]
+    timings = json.loads(measured.HOPPER_TIMINGS.read_text())
+    shipped = [Traits(*row[:3], tuple(row[3].split())) for row in timings["microseconds"]]
     assert shipped == [Traits.of(row.problem(True)) for row in ranking_rows()]
-    assert "H100" in ranking.rank(problem_of("llama3-8b"), HOPPER, ALL)[1]
+    assert timings["device"] in ranking.rank(problem_of("llama3-8b"), HOPPER, ALL)[1]
 
 
 def test_a_tiny_call_goes_to_flash():
