@@ -33,7 +33,7 @@ bool add_all() {
     add_each<3, 128, Stages<3, 4, 4>, Plain>(kHeadQk == 32 ? 1.05 : 0.97);
     add_each<2, 128, Stages<3, 4, 4>, Plain>(0.78);
   } else if constexpr (kHeadQk == 64) {
-    add_each<4, 64, Stages<2, 6, 6>, Plain, Masked>(1.01);
+    add_each<4, 64, Stages<2, 6, 6>, Plain, Masked>(0.94);
     add_each<3, 128, Stages<3, 4, 4>, Plain, Masked, Only<kSoftcap>, Only<kAlibi>,
              Only<kDropout>>();
     add_each<3, 128, Stages<2, 2, 2, 2>, Only<kBias>>();
