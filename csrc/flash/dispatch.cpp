@@ -73,9 +73,19 @@ bool packing_saves_tiles(const Params& params) {
          ceil_div(queries * params.group, kLongestShortSequence) < 0.9 * params.group;
 }
 
+// Only two blocks that join their parts fit a multiprocessor. Unless all run at once, each must
+// read enough to hide its start.
+bool joining_pays(const Kernel& kernel, const Target& target, const Params& params) {
+  constexpr int kFewestElements = 1 << 15;
+  const int64_t keys = keys_per_tile(params.problem, kernel);
+  return keys * (kernel.head_qk + kernel.head_v) >= kFewestElements ||
+         row_tiles(target, params, kernel) <= 2 * target.multiprocessors;
+}
+
 bool suits_lengths(const Kernel& kernel, const Target& target, const Params& params) {
   const Problem& problem = params.problem;
   if (kernel.family == Family::kSliced) return sliced::suits(kernel, target, params);
+  if (kernel.joins_parts) return joining_pays(kernel, target, params);
   if (kernel.lengths == Lengths::kAny) return true;
   if (kernel.lengths == Lengths::kLong) {
     // One large block starts sooner, but several small ones read long streams faster.
@@ -194,6 +204,11 @@ CatalogueEntry* find_decoding_kernel(const Call& call, const Params& params) {
     return find_kernel(call, params, Pass::kDecode);
   }
   if (CatalogueEntry* kernel = hopper_decoding_kernel(call, params)) return kernel;
+  // With no heads to pack, a short forward that is sure of its bias beats a General kernel.
+  if (call.target.family == Family::kSm80 && params.features == kBias && params.group == 1 &&
+      params.problem.kv.max_length <= kLongestShortSequence && !params.inputs.page_table) {
+    return nullptr;
+  }
   const int queries = params.problem.q.max_length;
   const int rows = queries * params.group;
   const bool are_few = queries <= kMaxDecodeQueries && rows <= kMaxDecodeRows;
