@@ -237,6 +237,7 @@ def test_memcheck(target):
         padded.but(seq_q=2, seq_kv=1031, lengths_q=(2, 1), lengths_kv=(1031, 5), train=False),
         PAGED,
         Case(49, 49, 3, 2, 2, 32, 32, bias_type="post_scale_bias", bias_axes="1hqk"),
+        Case(23, 23, 3, 2, 2, 128, 128, bias_type="post_scale_bias", bias_axes="1hqk"),
         Case(13, 7, 3, 4, 2, 72, 72, mask_type="causal", memory="misaligned"),
         *(thd.but(head_qk=head, head_v=head) for head in (24, 40, 72, 88, 152, 184)),
     ]
