@@ -47,35 +47,25 @@ TE_DEVICE int sequence_at(const Params& params, bool keys, const ScratchRows& sc
 }
 
 template <int kColumns>
-TE_DEVICE Fragment<kColumns> read_part(const GradientSums& sums, int part, int64_t row,
-                                       int column) {
-  const auto* values = reinterpret_cast<const float4*>(sums.strip_at(part, row, column));
-  Fragment<kColumns> fragment;
-  TE_UNROLL
-  for (int i = 0; i < kColumns / 8; ++i) {
-    const float4 value = column + 8 * i < sums.width ? values[32 * i + lane_index()] : float4{};
-    float* into = fragment.value + 4 * i;
-    into[0] = value.x, into[1] = value.y, into[2] = value.z, into[3] = value.w;
-  }
-  return fragment;
-}
-
-template <int kColumns>
 TE_DEVICE Fragment<kColumns> add_parts(const GradientSums& sums, int head, int64_t row,
                                        int column) {
   Fragment<kColumns> total = {};
   for (int part = 0; part < sums.parts; ++part) {
-    const auto share = read_part<kColumns>(sums, head * sums.parts + part, row, column);
-    total.for_each([&](float& value, int half, int offset) { value += share.at(half, offset); });
+    const auto* values =
+        reinterpret_cast<const float4*>(sums.strip_at(head * sums.parts + part, row, column));
+    TE_UNROLL
+    for (int i = 0; i < kColumns / 8; ++i) {
+      const float4 value = column + 8 * i < sums.width ? values[32 * i + lane_index()] : float4{};
+      float* into = total.value + 4 * i;
+      into[0] += value.x, into[1] += value.y, into[2] += value.z, into[3] += value.w;
+    }
   }
   return total;
 }
 
-// A precise dq, whose sums have one part. All its loads are in flight together.
 template <typename Element, int kColumns>
-TE_DEVICE Fragment<kColumns> read_recentred_dq(const Params& params, const Side& queries, int batch,
-                                               int head, int64_t strip, int row, int column) {
-  Fragment<kColumns> dq = read_part<kColumns>(params.dq_sums, head, strip, column);
+TE_DEVICE void recentre(const Params& params, const Side& queries, int batch, int head, int row,
+                        int column, Fragment<kColumns>& dq) {
   const Side keys = side_of(params, batch, true);
   const Sequence sequence{queries, keys};
   const Band band = sequence.keys_of_queries(params.problem);
@@ -85,7 +75,6 @@ TE_DEVICE Fragment<kColumns> read_recentred_dq(const Params& params, const Side&
   centres.load(params, keys, params.group.quotient(head),
                {nearest_key(band, diagonal, row), nearest_key(band, diagonal, row + 8)}, column);
   centres.subtract_from(dq, {remainders[0], remainders[8]});
-  return dq;
 }
 
 // A warp rounds kColumns columns of one strip of one head.
@@ -102,7 +91,7 @@ struct Rounding {
     return sums.rows.count / kStripRows * gradient.size[2] * pieces();
   }
 
-  template <typename Element, bool kPrecise>
+  template <typename Element>
   TE_DEVICE void run(const Params& params, unsigned warp) const {
     const int column = warp % pieces() * kColumns, head = warp / pieces() % gradient.size[2];
     const int64_t strip = int64_t{warp / pieces() / gradient.size[2]} * kStripRows;
@@ -114,14 +103,11 @@ struct Rounding {
 
     const int row = first + lane_row();
     const auto scale_of = [&](int row) { return side.is_real<true>(row) ? scale : 0; };
-    const Fragment<kColumns> total = [&] {
-      if constexpr (kPrecise) {
-        if (!keys)
-          return read_recentred_dq<Element, kColumns>(params, side, batch, head, strip, row,
-                                                      column);
-      }
-      return add_parts<kColumns>(sums, head, strip, column);
-    }();
+    Fragment<kColumns> total = add_parts<kColumns>(sums, head, strip, column);
+    if constexpr (!kIsFloat32<Element>) {
+      if (params.dq_remainders && !keys)
+        recentre<Element>(params, side, batch, head, row, column, total);
+    }
     const auto result = to_result<Element>(total, {scale_of(row), scale_of(row + 8)});
     TE_UNROLL
     for (int half = 0; half < 2; ++half) {
@@ -136,14 +122,14 @@ struct Roundings {
 };
 
 // It starts from the last sums, which are the likeliest to be in the L2 cache still.
-template <typename Element, bool kPrecise = false>
+template <typename Element>
 __global__ void __launch_bounds__(kThreads)
     finish_sums_kernel(const __grid_constant__ Params params,
                        const __grid_constant__ Roundings roundings) {
   wait_for_previous_kernel();
   int64_t warp = int64_t{gridDim.x - 1 - blockIdx.x} * kWarps + threadIdx.x / 32;
   for (const Rounding& rounding : roundings.each) {
-    if (warp < rounding.warps()) return rounding.run<Element, kPrecise>(params, warp);
+    if (warp < rounding.warps()) return rounding.run<Element>(params, warp);
     warp -= rounding.warps();
   }
 }
@@ -170,14 +156,9 @@ void finish_sums(const Call& call, const Params& params) {
   int64_t warps = 0;
   for (const Rounding& rounding : roundings.each) warps += rounding.warps();
   if (warps == 0) return;
-  const auto choose = [&](auto... kernels) {
-    return for_dtype(params.problem.dtype, kernels..., finish_sums_kernel<float>);
-  };
-  call.launch(
-      params.dq_remainders
-          ? choose(finish_sums_kernel<__half, true>, finish_sums_kernel<__nv_bfloat16, true>)
-          : choose(finish_sums_kernel<__half>, finish_sums_kernel<__nv_bfloat16>),
-      ceil_div<int64_t>(warps, kWarps), kThreads, 0, params, roundings);
+  call.launch(for_dtype(params.problem.dtype, finish_sums_kernel<__half>,
+                        finish_sums_kernel<__nv_bfloat16>, finish_sums_kernel<float>),
+              ceil_div<int64_t>(warps, kWarps), kThreads, 0, params, roundings);
 }
 
 }  // namespace te_attn::flash
