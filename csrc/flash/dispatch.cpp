@@ -73,8 +73,8 @@ bool packing_saves_tiles(const Params& params) {
          ceil_div(queries * params.group, kLongestShortSequence) < 0.9 * params.group;
 }
 
-// Only two blocks that join their parts fit a multiprocessor. Unless all run at once, each must
-// read enough to hide its start.
+// A block of sm80/decode.cuh is so large that only two fit a multiprocessor. So unless all of them
+// run at once, each must read enough keys and values to hide the time that it takes to start.
 bool joining_pays(const Kernel& kernel, const Target& target, const Params& params) {
   constexpr int kFewestElements = 1 << 15;
   const int64_t keys = keys_per_tile(params.problem, kernel);
@@ -204,7 +204,8 @@ CatalogueEntry* find_decoding_kernel(const Call& call, const Params& params) {
     return find_kernel(call, params, Pass::kDecode);
   }
   if (CatalogueEntry* kernel = hopper_decoding_kernel(call, params)) return kernel;
-  // With no heads to pack, a short forward that is sure of its bias beats a General kernel.
+  // With a bias, decoding kernels are General. Unless they can pack heads, the short forward that
+  // is compiled for a bias is faster.
   if (call.target.family == Family::kSm80 && params.features == kBias && params.group == 1 &&
       params.problem.kv.max_length <= kLongestShortSequence && !params.inputs.page_table) {
     return nullptr;

@@ -26,7 +26,7 @@ class BackwardConsumer : public Consumer<Config> {
   static constexpr bool kTransposed = Config::kTransposed;
   // With no registers for both products at once, the probabilities are rounded before the second.
   static constexpr bool kStaggers = Config::kPass == Pass::kDkDv && Config::kHeadQk > 128;
-  // They are lifted meanwhile, as float16 would lose the small ones, which dk needs.
+  // They are scaled up by this for rounding, or float16 would lose the small ones, which dk needs.
   static constexpr float kLift = kStaggers && std::is_same_v<Element, __half> ? 0x1p14f : 1;
   // The previous tile's dq joins a step's first turn, or its second if the products there are long
   // enough to hide handing it over.
