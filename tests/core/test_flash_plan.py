@@ -36,6 +36,21 @@ def test_few_keys_have_their_queries_split_too():
     assert planned(batch=1, heads=8, kv_heads=8, seq_q=4096, seq_kv=77).key_parts == 8
 
 
+@pytest.mark.parametrize(
+    ("seq", "heads", "mask_type", "parts"),
+    [
+        (1024, 16, "no_mask", 1),
+        (1024, 16, "causal", 1),
+        (4096, 3, "no_mask", 1),
+        (4096, 3, "causal", 2),
+        (4096, 1, "no_mask", 4),
+    ],
+)
+def test_queries_are_split_only_if_that_pays_for_the_sums(seq, heads, mask_type, parts):
+    sizes = {"batch": 1, "seq_q": seq, "seq_kv": seq, "heads": heads, "kv_heads": heads}
+    assert planned(mask_type=mask_type, **sizes).key_parts == parts
+
+
 @pytest.mark.parametrize(("kv_heads", "head"), [(8, 128), (1, 128), (8, 8)])
 def test_long_sequences_get_no_large_scratch(kv_heads, head):
     sizes = {"seq_q": 131072, "seq_kv": 131072, "head_qk": head, "head_v": head}

@@ -15,6 +15,9 @@ _SHORT_TILE = 64  # rows of the largest kernel for short sequences
 _WIDEST_WHOLE_HEAD = 256  # wider ones, like float32, have the two passes of the sliced kernels
 _CACHE_BYTES = 9 << 20  # of the queries' side that one block may stream and still find in L2
 _FEWEST_SPLIT_QUERIES = 512
+# These cost a block as much time as streaming so many queries.
+_WORK_COST = 256  # starting and finishing a work
+_SUMS_COST = 8  # clearing and rounding float32 sums, for each tile of keys in the call
 _SHORT_SEQUENCE, _SHORT_SCRATCH_BYTES = 32768, 2 << 30
 _PART_COST = 4  # of writing and summing one tile of a part of a bias gradient, in contributors
 SWITCH_CHOICES = {
@@ -100,7 +103,7 @@ def _one_pass_pays(problem: Problem, uses_sm90: bool) -> bool:
     sums_stay_in_cache = 4 * _queries(problem) * head <= 2 * _CACHE_BYTES
     if not uses_sm90 or problem.dropout or head <= 48:
         fewest_keys = 384
-    elif head <= 96 or sums_stay_in_cache:
+    elif head <= 96 or (sums_stay_in_cache and problem.seq_kv >= 1500):
         fewest_keys = 900
     else:
         fewest_keys = 1500 if _parts_for_cache(problem) == 1 else 2000
@@ -136,14 +139,29 @@ def _parts_for_cache(problem: Problem) -> int:
     return _fewest_parts(problem, lambda parts: group_bytes <= parts * _CACHE_BYTES)
 
 
+def _query_splits(problem: Problem, device: Device, works: int) -> int:
+    """How many blocks share the queries of one head that see a tile of keys."""
+    is_causal = problem.window[1] >= 0
+    # A group of heads that is shared among blocks has the sums anyway.
+    summed_keys = _keys(problem) * problem.heads if problem.heads == problem.kv_heads else 0
+
+    def cost(splits: int) -> float:
+        waves, queries = works * splits / device.multiprocessors, problem.seq_q / splits
+        if is_causal:  # works of many lengths fill each other's gaps
+            streaming = max(queries + _WORK_COST, waves * (queries / 2 + _WORK_COST))
+        else:
+            streaming = math.ceil(waves) * (queries + _WORK_COST)
+        return streaming + (splits > 1) * _SUMS_COST * summed_keys / _TILE
+
+    most = min(2 * device.multiprocessors // works, problem.seq_q // _FEWEST_SPLIT_QUERIES)
+    return min(range(1, most + 1), key=cost, default=1)
+
+
 def _key_parts(problem: Problem, device: Device, one_pass: bool) -> int:
     if _is_short(problem, device):
         return 1
     tiles = problem.kv_heads * max(math.ceil(_keys(problem) / _TILE), problem.batch)
-    works = tiles * problem.heads // problem.kv_heads
-    splits = min(
-        2 * device.multiprocessors // max(works, 1), problem.seq_q // _FEWEST_SPLIT_QUERIES
-    )
+    splits = _query_splits(problem, device, max(tiles * problem.heads // problem.kv_heads, 1))
     if splits > 1:
         return splits * problem.heads // problem.kv_heads
     for_balance = _fewest_parts(problem, lambda parts: tiles * parts >= 3 * device.multiprocessors)
