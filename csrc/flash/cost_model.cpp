@@ -11,6 +11,7 @@ constexpr int kMinSplitKeys = 256;
 constexpr int kMostWaves = 8;  // more splits than fill these gain nothing
 // For each multiprocessor, in the sm80 family. With more than this in flight, memory delivers less.
 constexpr int kDecodeBytesInFlight = 64 << 10;
+constexpr double kSaturatingShare = 0.72;  // of that, under which memory waits for the blocks
 
 // What one multiprocessor takes for a score, for each column of q and of v. Below a certain width
 // the softmax sets the pace.
@@ -46,7 +47,7 @@ double time_with_splits(const Target& target, const Params& params, const Kernel
                         int splits) {
   const Problem& problem = params.problem;
   const auto [mean, most] = visited_columns(problem, kernel, packed_heads(params, kernel));
-  const int width = problem.head_qk + problem.head_v;
+  const int width = problem.head_qk + (kernel.needs_values_in_keys ? 0 : problem.head_v);
   // The taller a tile, the less often an arbitrary mask hides all of it.
   const double masking = params.mask ? (256.0 + kernel.rows) / 384 : 1;
   const auto work_time = [&](double columns) {
@@ -105,16 +106,19 @@ int key_splits(const Target& target, const Params& params, const Kernel& kernel)
   const auto filling = [&](int waves) {
     return clamped<int64_t>(waves * target.multiprocessors / tiles, 1, most);
   };
-  if (kernel.joins_parts) {
-    // Clusters spread best over the multiprocessors if their size is a power of two.
-    const int splits = filling(1);
-    return splits < 12 ? 1 << std::ilogb(splits) : splits;
-  }
   if (kernel.family == Family::kSm80) {
     const int tile_bytes =
         (kernel.encoding == Encoding::kWide ? 2 : 1) * kernel.columns * kernel.head_qk;
-    return filling(
-        smaller(target.shared_limit / kernel.shared_bytes, kDecodeBytesInFlight / tile_bytes));
+    const int resident = target.shared_limit / kernel.shared_bytes;
+    const int wanted =
+        kernel.joins_parts ? 1 : smaller(resident, kDecodeBytesInFlight / tile_bytes);
+    int splits = filling(wanted), more = splits + 1;
+    if (kernel.joins_parts && splits < 12) {
+      // Clusters spread best over the multiprocessors if their size is a power of two.
+      splits = 1 << std::ilogb(splits), more = 2 * splits;
+    }
+    const bool starves = tiles * splits < kSaturatingShare * wanted * target.multiprocessors;
+    return starves && more <= filling(resident) ? more : splits;
   }
   int best = 1;
   double least = time_with_splits(target, params, kernel, best);

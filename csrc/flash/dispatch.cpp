@@ -19,13 +19,24 @@ constexpr int kMaxDecodeQueries = 16, kMaxDecodeRows = 64;  // in the sm80 famil
 constexpr int kFewestHopperKeys = 256;                      // for which a large block's start pays
 constexpr int kSmallestPageBox = 8;                         // the period of the swizzle
 
-Family family_for(const Call& call, const Params& params, Pass pass) {
-  if (sliced::serves(call.target, params.problem, params.inputs, pass)) return Family::kSliced;
+// Hopper's family if TMA can read the call's tensors.
+Family unsliced_family_for(const Call& call, const Params& params, Pass pass) {
   const bool is_matrix = params.gradients.dbias.size[2] > 1;
   if (pass == Pass::kDbias && !(is_matrix && sm90::can_map_bias(params))) return Family::kSm80;
   const bool maps_pages = pass == Pass::kDecode && params.inputs.k.size[1] % kSmallestPageBox == 0;
   if (params.inputs.page_table && !maps_pages) return Family::kSm80;
   return sm90::can_map(params) ? call.target.family : Family::kSm80;
+}
+
+Family family_for(const Call& call, const Params& params, Pass pass) {
+  const bool is_sliced = sliced::serves(call.target, params.problem, params.inputs, pass);
+  return is_sliced ? Family::kSliced : unsliced_family_for(call, params, pass);
+}
+
+// Wide heads whose values are the keys' first columns.
+bool is_latent(const Target& target, const Params& params) {
+  return sliced::has_values_in_keys(target, params.inputs) &&
+         sliced::serves(target, params.problem, params.inputs, Pass::kDecode);
 }
 
 unsigned features_in(Family family, Pass pass, const Params& params) {
@@ -82,15 +93,23 @@ bool joining_pays(const Kernel& kernel, const Target& target, const Params& para
          row_tiles(target, params, kernel) <= 2 * target.multiprocessors;
 }
 
+// Blocks of one warp are slow to finish, so they pay only if all of them run at once and the large
+// ones would not. Batch invariance rules the large ones out.
+bool streaming_pays(const Kernel& kernel, const Target& target, const Params& params) {
+  const double per_multiprocessor =
+      1.0 * row_tiles(target, params, kernel) / target.multiprocessors;
+  if (!target.long_rows) return false;
+  if (params.problem.batch_invariant) return per_multiprocessor > 1;
+  return per_multiprocessor > 2 && per_multiprocessor <= target.shared_limit / kernel.shared_bytes;
+}
+
 bool suits_lengths(const Kernel& kernel, const Target& target, const Params& params) {
   const Problem& problem = params.problem;
   if (kernel.family == Family::kSliced) return sliced::suits(kernel, target, params);
+  if (kernel.needs_values_in_keys != is_latent(target, params)) return false;
   if (kernel.joins_parts) return joining_pays(kernel, target, params);
   if (kernel.lengths == Lengths::kAny) return true;
-  if (kernel.lengths == Lengths::kLong) {
-    // One large block starts sooner, but several small ones read long streams faster.
-    return target.long_rows && row_tiles(target, params, kernel) > target.multiprocessors;
-  }
+  if (kernel.lengths == Lengths::kLong) return streaming_pays(kernel, target, params);
   if (kernel.pass == Pass::kDecode && kernel.rows > kMaxDecodeQueries &&
       !packing_saves_tiles(params))
     return false;
@@ -163,6 +182,12 @@ CatalogueEntry* hopper_decoding_kernel(const Call& call, const Params& params) {
   return pays ? kernel : nullptr;
 }
 
+CatalogueEntry* hopper_latent_kernel(const Call& call, const Params& params) {
+  const bool applies = is_latent(call.target, params) &&
+                       unsliced_family_for(call, params, Pass::kDecode) == Family::kSm90;
+  return applies ? best_that_fits(call, params, Pass::kDecode, Family::kSm90) : nullptr;
+}
+
 // Null in a dry run.
 const void* function_of(const Call& call, const Params& params, CatalogueEntry& kernel) {
   const Target& target = call.target;
@@ -201,7 +226,8 @@ CatalogueEntry* find_decoding_kernel(const Call& call, const Params& params) {
   if (family_for(call, params, Pass::kDecode) == Family::kSliced) {
     const Kernel* ordinary = find_kernel(call, params, Pass::kForward);
     if (ordinary && !sliced::should_decode(call.target, params, *ordinary)) return nullptr;
-    return find_kernel(call, params, Pass::kDecode);
+    CatalogueEntry* kernel = hopper_latent_kernel(call, params);
+    return kernel ? kernel : find_kernel(call, params, Pass::kDecode);
   }
   if (CatalogueEntry* kernel = hopper_decoding_kernel(call, params)) return kernel;
   // With a bias, decoding kernels are General. Unless they can pack heads, the short forward that

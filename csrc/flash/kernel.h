@@ -31,7 +31,7 @@ struct Kernel {
   bool stores_by_tma, folds_statistics, joins_parts, may_be_precise;
   Lengths lengths;
   float pace;  // its speed on whole tiles, as a fraction of the best kernel's for its pass
-  bool needs_hopper = false, needs_values_in_keys = false;  // of the sliced family
+  bool needs_hopper = false, needs_values_in_keys = false;
 
   bool serves(unsigned features) const {
     return !(features & ~served_features) && !(required_features & ~features);

@@ -79,6 +79,7 @@ Params make_params(const Call& call, const Problem& problem, const Tensors& tens
   params.problem.head_v = round_up(tensors.outputs.out.size[3], 8);
   if (problem.dropout == 0) params.inputs.seed = {};
   params.group = problem.heads / problem.kv_heads;
+  if (params.inputs.page_table) params.page_size = params.inputs.k.size[1];
   params.constants = constants_for(call.target, problem, tensors);
   params.features = features_of(params);
   map_padding(call, params);

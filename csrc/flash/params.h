@@ -144,6 +144,7 @@ struct Params {
 
   unsigned features = 0;
   Divisor group;  // query heads per key head
+  Divisor page_size;
   bool stages_bias = false;
   int page_box_rows = 0;  // that TMA copies from a page at a time
   ScoreConstants constants;

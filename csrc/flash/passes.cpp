@@ -57,11 +57,14 @@ QueryScratch allocate_statistics(const Call& call, const Problem& problem, const
   return scratch;
 }
 
+// Blocks add to sums that have one part, and otherwise each writes its own.
 GradientSums allocate_sums(const Call& call, const Problem& problem, const Extent& extent,
                            const Tensor& gradient, int parts) {
   const ScratchRows rows = ScratchRows::of(extent, problem.batch, GradientSums::kStripRows);
   const int heads = gradient.size[2], width = gradient.size[3];
-  return {call.allocate<float>(rows.count * heads * parts * width), rows, width, parts};
+  const int64_t count = rows.count * heads * parts * width;
+  return {parts == 1 ? call.allocate_zeros<float>(count) : call.allocate<float>(count), rows, width,
+          parts};
 }
 
 void allocate_key_sums(const Call& call, Params& params, int parts) {

@@ -69,8 +69,8 @@ bool can_map(const Params& params) {
   const auto all_fit = [](const auto&... tensors) { return (fits_coordinates(tensors) && ...); };
   const Inputs& inputs = params.inputs;
   const Gradients& gradients = params.gradients;
-  return all_fit(inputs.q, inputs.k, inputs.v, params.outputs.out, params.dout, gradients.dq,
-                 gradients.dk, gradients.dv);
+  return all_fit(inputs.q, inputs.k, inputs.v, params.outputs.out, params.outputs.out_residual,
+                 params.dout, gradients.dq, gradients.dk, gradients.dv);
 }
 
 bool can_map_bias(const Params& params) {
@@ -91,7 +91,11 @@ TensorMaps encode_tensor_maps(const Params& params, const Kernel& kernel) {
   const int streamed_rows = inputs.page_table ? params.page_box_rows : kernel.columns;
   maps.first = map_rows(transposed ? inputs.q : inputs.k, streamed_rows);
   maps.second = map_rows(transposed ? params.dout : inputs.v, streamed_rows);
-  if (kernel.pass == Pass::kDq) maps.out = map_rows(params.outputs.out, kHeldBoxRows);
+  if (kernel.pass == Pass::kDq) {
+    const Outputs& outputs = params.outputs;
+    maps.out = map_rows(outputs.out, streamed_rows);
+    if (outputs.out_residual) maps.out_residual = map_rows(outputs.out_residual, streamed_rows);
+  }
   if (kernel.stores_by_tma) {
     const OperandPair results = result_pair(params, kernel.pass);
     maps.first_result = map_rows(results.first, kHeldBoxRows);

@@ -112,7 +112,9 @@ class Case:
         row = self.workload
         k, v = (tensor.reshape(-1, row.page_size, *tensor.shape[2:]) for tensor in (self.k, self.v))
         order = torch.randperm(len(k), generator=self._generator, device=self.device)
-        return k[order], v[order], order.argsort().int().view(row.batch, -1)
+        k = k[order]
+        v = k[..., : row.head_v] if row.values_in_keys else v[order]
+        return k, v, order.argsort().int().view(row.batch, -1)
 
     @cached_property
     def _visible_scores(self) -> int:

@@ -74,6 +74,7 @@ def other_wide_rows() -> Iterator[Workload]:
     row = partial(make_row, "wide-other")
     latent = {"head_v": 512, "values_in_keys": True, **_serving(1)}
     yield row("decode-mla-h16", 64, 4096, (16, 1), 576, **latent)
+    yield row("decode-mla-paged", 32, 8192, (128, 1), 576, page_size=64, **latent)
     yield row("decode-d512", 16, 8192, (16, 2), 512, **_serving(1))
     yield row("d320", 2, 4096, (4, 4), 320, **_FULL)
     yield row("d576", 1, 4096, (16, 1), 576, head_v=512)

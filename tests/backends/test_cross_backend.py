@@ -157,6 +157,38 @@ def test_float32_on_tensor_cores(target, sizes):
     check([draw(random, sizes, ["fp32"]) for draw in kinds], target)
 
 
+def step(batch, keys, heads, kv_heads, head_qk, head_v, **changes):
+    """One query for each sequence, over caches that differ in length."""
+    lengths = tuple(keys - 37 * entry % keys for entry in range(batch))
+    rows = {
+        "lengths_q": (1,) * batch,
+        "lengths_kv": lengths,
+        "mask_type": "padding_causal_bottom_right",
+    }
+    return Case(1, keys, batch, heads, kv_heads, head_qk, head_v, train=False, **rows | changes)
+
+
+# Ways to share out the work that only large problems get, and that the draws therefore miss.
+SCHEDULES = {
+    "split_queries": Case(2100, 2100, 1, 1, 1, mask_type="causal"),
+    "split_queries_of_few_keys": Case(2100, 77, 1, 2, 2, 128, 128),
+    "one_warp_for_each_cache": step(75, 1100, 4, 4, 64, 64),
+    "more_splits_than_one_wave": step(20, 1100, 8, 4, 128, 128),
+    "long_runs_of_pages": step(3, 1100, 8, 2, 128, 128, page_size=48),
+    "latent_many_sequences": step(140, 200, 70, 1, 576, 512, values_in_keys=True),
+    "latent_pages": step(3, 1100, 70, 1, 576, 512, values_in_keys=True, page_size=64),
+    "latent_odd_pages": step(3, 1100, 70, 1, 576, 512, values_in_keys=True, page_size=7),
+    "latent_512": step(3, 1100, 16, 1, 512, 512, values_in_keys=True),
+    "latent_384": step(140, 300, 16, 1, 320, 256, values_in_keys=True),
+}
+
+
+@pytest.mark.parametrize("name", SCHEDULES)
+@targets.on(targets.FLASH_FAMILIES)
+def test_schedule(target, name):
+    check([SCHEDULES[name]], target)
+
+
 LENGTHS = {"lengths_q": (200, 77), "lengths_kv": (200, 77)}
 ESSENTIALS = {
     "full": Case(200, 200),

@@ -5,9 +5,11 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from test_flash_fits import dry_runs, has_nvrtc  # noqa: F401
+from test_flash_fits import compiler_log, dry_runs, has_nvrtc  # noqa: F401
 
+import te_attn
 from te_attn._core.device import made_up_device
+from te_attn._core.nvrtc import compiler
 from te_attn._core.problem import Problem
 from te_attn._core.selection.selector import select
 from te_attn._core.selection.settings import Settings
@@ -65,3 +67,17 @@ def test_every_e4m3_call_has_a_kernel(dry_runs, monkeypatch, q_dtype):  # noqa: 
         flash_attn_with_kvcache(q, k, v, block_table=table, softcap=softcap)
         may_be_widened = q_dtype == E4M3 and rows == 500 and not page_size
         assert dry_runs == ["forward"] or may_be_widened
+
+
+@pytest.mark.parametrize("dry_runs", [90], indirect=True)
+@pytest.mark.parametrize("head", [128, 256])
+@pytest.mark.parametrize("dtype", [E4M3, torch.bfloat16], ids=["e4m3", "quantised"])
+def test_ptxas_does_not_serialise_the_products(dry_runs, compiler_log, monkeypatch, dtype, head):  # noqa: F811
+    """These kernels are short of registers, and the build checks only those that it compiles."""
+    if compiler.version() != (13, 0):
+        pytest.skip("the kernels are tuned with NVRTC 13.0")
+    monkeypatch.setattr(plan, "describe", devices.describe)
+    x = torch.empty(1, 16384, 4, head, dtype=dtype)
+    te_attn.attention(x, x, x, qkv_format="bshd", fp8=dtype != E4M3)
+    assert "EightBitConfig" in compiler_log.text and "registers" in compiler_log.text
+    assert "Potential Performance Loss" not in compiler_log.text

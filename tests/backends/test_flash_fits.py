@@ -133,6 +133,19 @@ def test_what_the_first_release_ran_needs_no_nvrtc(dry_runs, kind, request, monk
     assert dry_runs.count("forward") > count / 2
 
 
+@pytest.fixture
+def compiler_log(monkeypatch, tmp_path, caplog):
+    """Makes dry runs compile their kernels."""
+    if not compiles_for(90):
+        pytest.skip("needs NVRTC")
+    monkeypatch.setenv("TE_ATTN_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(extension.part("flash"), "kernels", extension.part("flash").compiler)
+    # A set of its own, as the process keeps what it has compiled.
+    monkeypatch.setattr(flash, "kernel_set", lambda arch, *_: kernel_set(arch, f"// {tmp_path}\n"))
+    caplog.set_level(logging.DEBUG, "DotProductAttention")
+    return caplog
+
+
 BIASED = Case(256, 256, bias_type="post_scale_bias", bias_axes="1hqk", backward="two_pass")
 STEP = Case(1, 4096, kv_heads=1, train=False)
 
@@ -146,22 +159,16 @@ STEP = Case(1, 4096, kv_heads=1, train=False)
             "sm80::forward sm80::backward sm80::bias_gradient sm80::decode",
         ),
         (90, [BIASED, STEP], "sm90::forward sm90::backward sm90::bias_gradient sm80::decode"),
+        (90, [STEP.but(head_qk=576, head_v=512, values_in_keys=True)], "sm90::latent_forward"),
     ],
     indirect=["dry_runs"],
-    ids=["sm80", "sm90"],
+    ids=["sm80", "sm90", "latent"],
 )
-def test_nvrtc_compiles_each_header(dry_runs, cases, expected, monkeypatch, tmp_path, caplog):
-    if not compiles_for(90):
-        pytest.skip("needs NVRTC")
-    monkeypatch.setenv("TE_ATTN_CACHE_DIR", str(tmp_path))
+def test_nvrtc_compiles_each_header(dry_runs, cases, expected, compiler_log, monkeypatch):
     monkeypatch.setenv("TE_ATTN_PRECISE", "1")  # no precise kernel is built
-    monkeypatch.setattr(extension.part("flash"), "kernels", extension.part("flash").compiler)
-    # A set of its own, as the process keeps what it has compiled.
-    monkeypatch.setattr(flash, "kernel_set", lambda arch, *_: kernel_set(arch, f"// {tmp_path}\n"))
-    with caplog.at_level(logging.INFO, "DotProductAttention"):
-        for case in cases:
-            Call(case, make_data(case, "cpu")).raw()
-    compiled = re.findall(r"Compiling te_attn::flash::(\S+?)_kernel<", caplog.text)
+    for case in cases:
+        Call(case, make_data(case, "cpu")).raw()
+    compiled = re.findall(r"Compiling te_attn::flash::(\S+?)_kernel<", compiler_log.text)
     assert set(compiled) == set(expected.split())
 
 

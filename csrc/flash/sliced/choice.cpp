@@ -10,13 +10,6 @@ constexpr int kResidentThreads = 256;  // that a multiprocessor has registers fo
 constexpr int kStartColumns = 128;     // starting and finishing a block costs as much as these
 constexpr int kMostWaves = 4;          // more splits than fill these gain nothing
 
-// Whether v is the first columns of k.
-bool has_values_in_keys(const Target& target, const Inputs& inputs) {
-  const Tensor &k = inputs.k, &v = inputs.v;
-  return target.compares_addresses && v.data == k.data && v.size[3] <= k.size[3] &&
-         v.stride[0] == k.stride[0] && v.stride[1] == k.stride[1] && v.stride[2] == k.stride[2];
-}
-
 // Their tiles are as tall as this family's up to kWidestTallHead, and they start more slowly.
 bool halves_pay_on_hopper(const Target& target, const Problem& problem, int head) {
   constexpr int kWidestTallHead = 384, kTallRows = 128, kLongestBriefKeys = 1024;
@@ -26,6 +19,12 @@ bool halves_pay_on_hopper(const Target& target, const Problem& problem, int head
 }
 
 }  // namespace
+
+bool has_values_in_keys(const Target& target, const Inputs& inputs) {
+  const Tensor &k = inputs.k, &v = inputs.v;
+  return target.compares_addresses && v.data == k.data && v.size[3] <= k.size[3] &&
+         v.stride[0] == k.stride[0] && v.stride[1] == k.stride[1] && v.stride[2] == k.stride[2];
+}
 
 // The other families have a wide forward too, which reads the keys once for each half of v. Its
 // taller tiles make up for that, unless there are few queries or the values come with the keys.

@@ -7,6 +7,9 @@ namespace te_attn::flash::sliced {
 
 constexpr int kWidestWholeHead = 256;  // whose results fit a warp's registers
 
+// Whether v is the first columns of k.
+bool has_values_in_keys(const Target& target, const Inputs& inputs);
+
 bool serves(const Target& target, const Problem& problem, const Inputs& inputs, Pass pass);
 
 // What this family asks of a kernel, beyond its head sizes, features and shared memory.

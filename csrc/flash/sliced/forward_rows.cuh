@@ -64,14 +64,7 @@ class ForwardRows {
   TE_DEVICE void rescale() { softmax_.rescale(out); }
 
   TE_DEVICE void store() const {
-    const int column = Config::slice() * Config::kSliceV;
-    if (Config::kPass == Pass::kDecode && params_.parts.out) {
-      softmax_.store_part(params_, work_, rows_, out, column);
-    } else {
-      store_rows<typename Config::Element>(softmax_.finish(params_, work_, rows_, out, column),
-                                           params_.outputs.out, work_.rows, rows_,
-                                           work_.rows.real.end, column);
-    }
+    softmax_.store(params_, work_, rows_, out, Config::slice() * Config::kSliceV);
   }
 
  private:

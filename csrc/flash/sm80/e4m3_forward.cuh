@@ -98,7 +98,8 @@ TE_DEVICE Fragment<Keys::kRows> multiply_by_e4m3_keys(const Queries& queries, co
       load_matrices<false>(words, keys.template block_address<false>(key, 8 * step));
       TE_UNROLL
       for (int i = 0; i < 4; ++i) {
-        const uint32_t right[] = {widen_pair<__half>(words[i]), widen_pair<__half>(words[i] >> 16)};
+        const uint32_t right[] = {widen_pair<__half>(words[i], false),
+                                  widen_pair<__half>(words[i], true)};
         mma_16x8x16<__half>(products.value + key / 2 + i / 2 * 4, left[i % 2], right);
       }
     }
@@ -120,9 +121,9 @@ TE_DEVICE void add_times_e4m3_values(Fragment<kHead>& sums, const Operand<Values
       for (uint32_t& word : words) word = __byte_perm(word, 0, 0x3120);
       TE_UNROLL
       for (int i = 0; i < 4; ++i) {
-        const int first = i / 2 * 2, shift = i % 2 * 16;
-        const uint32_t right[] = {widen_pair<__half>(words[first] >> shift),
-                                  widen_pair<__half>(words[first + 1] >> shift)};
+        const int first = i / 2 * 2;
+        const uint32_t right[] = {widen_pair<__half>(words[first], i % 2),
+                                  widen_pair<__half>(words[first + 1], i % 2)};
         mma_16x8x16<__half>(sums.value + channel / 2 + 4 * i, probs.step[step], right);
       }
     }
@@ -184,12 +185,7 @@ __global__ void __launch_bounds__(Config::kThreads, Config::kBlocksPerSm)
 
   Fragment<Config::kHeadV> out = in_channel_order(sums);
   out.for_each([&](float& value, int, int) { value *= work.value_descale; });
-  if (Config::kPass == Pass::kDecode && params.parts.out) {
-    softmax.store_part(params, work, rows, out);
-  } else {
-    store_rows<typename Config::Element>(softmax.finish(params, work, rows, out),
-                                         params.outputs.out, work.rows, rows, work.rows.real.end);
-  }
+  softmax.store(params, work, rows, out);
 }
 
 }  // namespace te_attn::flash::sm80

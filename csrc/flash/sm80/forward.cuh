@@ -90,12 +90,7 @@ __global__ void __launch_bounds__(Config::kThreads, Config::kBlocksPerSm)
 
   TE_UNROLL
   for (int strip = 0; strip < kStrips; ++strip) {
-    if (Config::kPass == Pass::kDecode && params.parts.out) {
-      softmax[strip].store_part(params, work, rows[strip], out[strip]);
-    } else {
-      store_rows<Element>(softmax[strip].finish(params, work, rows[strip], out[strip]),
-                          params.outputs.out, work.rows, rows[strip], work.rows.real.end);
-    }
+    softmax[strip].store(params, work, rows[strip], out[strip]);
   }
 }
 

@@ -6,6 +6,9 @@
 // Both left operands of the gradients are then already in registers. Only the one-pass backward
 // sends `grads` through shared memory, for dq. That product needs both groups' share, so it runs a
 // step late, and the turns that the groups take are all the synchronisation it needs.
+//
+// The pass for dq also works out the rows' statistics. For those, each work's stream begins with
+// its own rows of the output.
 #pragma once
 
 #include "flash/sm90/column_statistics.cuh"
@@ -33,7 +36,7 @@ class BackwardConsumer : public Consumer<Config> {
   static constexpr bool kDqLast = Config::kSumsDq && kColumns == 64;
   static constexpr bool kDqFirst = Config::kSumsDq && !kDqLast;
   static constexpr bool kRecentres = Config::kPrecise && !kTransposed;
-  // Along with the statistics, so that a work waits for memory only once.
+  // So that they arrive while the tiles are worked on.
   static constexpr bool kLoadsCentresEarly =
       kRecentres && !Remainders::kHidesKeys<Config> && Config::kHeadQk <= 192;
   static_assert(!kStaggers || !Config::may_have(kSoftcap) && !Config::may_have(kDropout));
@@ -45,23 +48,29 @@ class BackwardConsumer : public Consumer<Config> {
   TE_DEVICE void run() {
     shared_.works.for_each([&](const Work& work, uint32_t item) {
       held_stage_ = item % Config::kHeldStages;
+      if constexpr (kTransposed) {
+        await_held(work, item);
+      } else {
+        compute_statistics(work, item);
+      }
       [[maybe_unused]] Centres<Element, Config::kHeadQk> centres;
       if constexpr (kLoadsCentresEarly) centres = load_centres(work);
-      if constexpr (!kTransposed) row_statistics_.compute<Config>(params_, work, row_in_tile());
       first_gradient_ = {};
       second_gradient_ = {};
       row_sums_ = {};
-      await_held(work, item);
 
+      // One pass has no registers for a copy.
+      const Reach copy = Base::reach_of(work);
+      const Reach& reach = Config::kSumsDq ? work.reach[group()] : copy;
       const int heads = kTransposed ? params_.schedule.heads_per_work : 1;
       for (int index = 0; index < heads; ++index) {
         const int head = work.head + index;
         const LaneRows rows = rows_of(work, head);
         for (TileWalk<Config> walk(params_, work, head); !walk.done(); walk.advance(), ++tile_) {
-          if (!Config::kSumsDq && walk.is_hidden(group())) {
+          if (!Config::kSumsDq && walk.is_hidden(reach)) {
             skip_step();
           } else {
-            step({params_, work, rows, walk.column(), walk.needs_mask(group())});
+            step({params_, work, rows, walk.column(), walk.needs_mask(reach)});
           }
         }
       }
@@ -95,6 +104,41 @@ class BackwardConsumer : public Consumer<Config> {
     }
   }
 
+  TE_DEVICE void compute_statistics(const Work& work, uint32_t item) {
+    const auto add_dots = [&](float (&dots)[2]) {
+      await_held(work, item);
+      TE_NO_UNROLL
+      for (int first_row = 0; first_row < Config::kRows; first_row += kColumns, ++tile_) {
+        const int row = group() * kGroupRows - first_row;
+        if (0 <= row && row < kColumns) multiply_by_output(row, dots);
+        skip_step();
+      }
+    };
+    row_statistics_.compute<Config::kPrecise>(params_, work.rows, work.batch, work.head,
+                                              work.row + row_in_tile(), add_dots);
+  }
+
+  // out . dout is the diagonal of dO O^T. The group's output is in this tile from `row` on.
+  TE_DEVICE void multiply_by_output(int row, float (&dots)[2]) {
+    Fragment<kGroupRows> products;
+    shared_.first_ring.wait(tile_);
+    await_second();
+    begin_product();
+    if constexpr (Config::kPrecise) {
+      add_times_transpose<Element>(products, held_second(), shared_.out_residual(tile_), false,
+                                   row);
+    }
+    add_times_transpose<Element>(products, held_second(),
+                                 shared_.second[tile_ % Config::kSecondStages], Config::kPrecise,
+                                 row);
+    end_product();
+    await_products<0>(products);
+    const int diagonal = Base::strip_in_group() + lane_row() - lane_column();
+    products.for_each([&](float product, int half, int offset) {
+      if (offset / 8 % 2 == half && offset == diagonal + 8 * half) dots[half] = product;
+    });
+  }
+
   // With folded statistics, the products come out with the base and the delta subtracted.
   template <typename Held, typename Streamed>
   TE_DEVICE void start_product(Fragment<kColumns>& product, const Held& held,
@@ -124,7 +168,7 @@ class BackwardConsumer : public Consumer<Config> {
     turns_.wait();
     if constexpr (kDqFirst) start_dq(dq);
     start_product(probs, held_first(), first, Folding::kBase);
-    if constexpr (kDqFirst) hand_over_dq<1>(dq);
+    if constexpr (kDqFirst) await_room_for_dq(), hand_over_dq<1>(dq);
     if constexpr (Config::kFirstGradient && !kStaggers) {
       await_second();
       start_product(grads, held_second(), second, Folding::kDelta);
@@ -149,7 +193,7 @@ class BackwardConsumer : public Consumer<Config> {
         if (!Config::kStreamsPairs) shared_.second_ring.release(tile_);
       }
     });
-    Base::release_bias();
+    Base::release_bias(tile_);
     if constexpr (Config::kFirstGradient) packed_grads = to_operand<Element>(grads);
     if constexpr (Config::kSumsDq) {
       shared_.grads[tile_ % 2][group()].store_operand(packed_grads, Base::strip_in_group());
@@ -159,6 +203,7 @@ class BackwardConsumer : public Consumer<Config> {
       multiply<Element>(first_gradient_, packed_grads, first);
     } else {
       packed_probs = to_operand<Element>(probs);
+      if constexpr (kDqLast) await_room_for_dq();
       turns_.wait();
       if constexpr (kDqLast) start_dq(dq);
       if constexpr (Config::kSecondGradient)
@@ -189,7 +234,7 @@ class BackwardConsumer : public Consumer<Config> {
     await_second();
     if (!Config::kStreamsPairs) shared_.second_ring.release(tile_);
     Base::await_bias();
-    Base::release_bias();
+    Base::release_bias(tile_);
   }
 
   TE_DEVICE void await_second() const {
@@ -224,11 +269,13 @@ class BackwardConsumer : public Consumer<Config> {
     end_product();
   }
 
+  TE_DEVICE void await_room_for_dq() {
+    if (owes_dq_) shared_.dq_ring[group()].acquire(tile_ - 1);
+  }
+
   // Leaves dq for the producer to add to the sums. kRunning later products may go on meanwhile.
   template <int kRunning>
   TE_DEVICE void hand_over_dq(Dq& dq) {
-    auto& ring = shared_.dq_ring[group()];
-    if (owes_dq_) ring.acquire(tile_ - 1);
     await_products<kRunning>(dq);
     if (!owes_dq_) return;
     TE_UNROLL
@@ -242,7 +289,7 @@ class BackwardConsumer : public Consumer<Config> {
           half ? dq.at(1, kSlabColumns) : dq.at(0, kSlabColumns);
     }
     fence_async_proxy();
-    ring.publish(tile_ - 1);
+    shared_.dq_ring[group()].publish(tile_ - 1);
   }
 
   TE_DEVICE void finish_last_dq() {
@@ -250,6 +297,7 @@ class BackwardConsumer : public Consumer<Config> {
     turns_.wait();
     start_dq(dq);
     turns_.pass();
+    await_room_for_dq();
     hand_over_dq<0>(dq);
     owes_dq_ = false;
   }

@@ -48,6 +48,8 @@ struct Config : TileConfig<HeadSizes, Features, kPass, kGroupRows * kGroupCount,
           ? kMayBePrecise
           : !(Features::kServed & ~kMasks) && (kPass == Pass::kForward || kPass == Pass::kDq) &&
                 (HeadSizes::kHeadQk == 64 || (HeadSizes::kHeadQk == 128 && kPass == Pass::kDq));
+  // With no buffers of their own, the values are the keys' first columns.
+  static constexpr bool kValuesInKeys = Buffers::kSecondStages == 0;
   // A pass that makes dv has done with both streamed tiles at the same moment.
   static constexpr bool kStreamsPairs = makes_dv(kPass);
   static_assert(!kStreamsPairs || Buffers::kFirstStages == Buffers::kSecondStages);

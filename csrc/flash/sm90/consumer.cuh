@@ -32,9 +32,9 @@ class Consumer {
       if (stages_bias()) staged_bias().wait(tile_);
     }
   }
-  TE_DEVICE void release_bias() const {
+  TE_DEVICE void release_bias(uint32_t tile) const {
     if constexpr (Config::kCanStageBias) {
-      if (stages_bias()) staged_bias().release(tile_);
+      if (stages_bias()) staged_bias().release(tile);
     }
   }
 
@@ -54,6 +54,15 @@ class Consumer {
   TE_DEVICE int row_in_tile() const { return 16 * warp_ + lane_row(); }
   TE_DEVICE LaneRows rows_of(const Work& work, int head) const {
     return lane_rows<Config>(params_, work, row_in_tile(), head);
+  }
+
+  // A copy in uniform registers, since shared memory answers slowly while wgmma reads it.
+  TE_DEVICE Reach reach_of(const Work& work) const {
+    const auto uniform = [](Range range) {
+      return Range{warp_uniform(range.begin), warp_uniform(range.end)};
+    };
+    const Reach reach = work.reach[group()];
+    return {uniform(reach.any), uniform(reach.all)};
   }
 
   TE_DEVICE bool may_have_holes(const Side& side, int first_row) const {

@@ -16,6 +16,7 @@ class ForwardConsumer : public Consumer<Config> {
   using Base::group, Base::params_, Base::rows_of, Base::shared_, Base::tile_;
   using Element = typename Config::Element;
   using Scores = Fragment<Config::kColumns>;
+  using Probs = Operand<Config::kColumns>;
   // The scores outlive a softmax that skips the maxima, so its probabilities need room beside those
   // that P V is reading. Where there is none, the softmax waits for P V and the other groups fill
   // the gap.
@@ -27,6 +28,22 @@ class ForwardConsumer : public Consumer<Config> {
   // Even then the maxima can be found meanwhile, where no feature takes up the registers.
   static constexpr bool kMaxOverlapsValues =
       !kOverlapsValues && !Config::kServed && !kFoldsDescales;
+  // With two steps in the loop, the two sets of probabilities trade roles and are never copied.
+  // That pays in 8 bits, where the softmax sets the pace. The longer code slows brief calls.
+  static constexpr bool kAlternates =
+      kFoldsDescales && Config::kMultipliesBytes && Config::kHeadV <= 128;
+  // Each of these two orders gains its kernel 2%, and the other nothing.
+  static constexpr bool kReleasesKeysLate =
+      kAlternates && Config::kEncoding == Encoding::kE4m3 && Config::kFirstStages > 2;
+  static constexpr bool kHoldsTurn = kAlternates && Config::kEncoding == Encoding::kInt8;
+  // A group may skip the softmax of a tile that it does not see, but the test slows the step, and
+  // square tiles are seldom hidden past the first. ptxas runs out of registers if a kernel that
+  // alternates has the test, or if one that widens keys lacks it.
+  static constexpr bool kSkipsFirstTile = !kAlternates;
+  static constexpr bool kSkipsLaterTiles =
+      Config::kRows != Config::kColumns || Config::kPass == Pass::kDecode || Config::kWidensKeys;
+  // While the next scores are awaited, the release's fence costs nothing. Dropout uses that time.
+  static constexpr bool kReleasesBiasLate = !Config::may_have(kDropout);
   static constexpr bool kSumsByProduct = Config::kPrecise && Config::kHasOnes;
 
  public:
@@ -41,23 +58,41 @@ class ForwardConsumer : public Consumer<Config> {
       const LaneRows rows = rows_of(work, work.head);
       const RowDescales<Config> descales(params_, work, rows);
       shared_.held_ring[group()].wait(item_);
-      step<true>(work, rows, descales, walk.at_least_one_tile());
-      while (!walk.done()) step<false>(work, rows, descales, walk);
+      reach_ = Base::reach_of(work);
+      step<true>(work, rows, descales, walk.at_least_one_tile(), probs_, probs_);
+      if (kSkipsFirstTile && !kSkipsLaterTiles && reach_.any.empty()) {
+        while (!walk.done()) step<false, true>(work, rows, descales, walk, probs_, probs_);
+      }
+      while (!walk.done()) {
+        if constexpr (kAlternates) {
+          Probs probs;
+          step<false>(work, rows, descales, walk, probs_, probs);
+          if (walk.done()) {
+            probs_ = distinct_copy(probs);
+            break;
+          }
+          step<false>(work, rows, descales, walk, probs, probs_);
+        } else {
+          step<false>(work, rows, descales, walk, probs_, probs_);
+        }
+      }
     }
     if (item_ == 0) return;
     turns_.wait();
-    start_values();
+    start_values(probs_);
     turns_.pass();
     await_values();
     store_previous_work(softmax_);
   }
 
  private:
-  template <bool kOpensWork>
+  // An idle group sees nothing in this work, but must keep taking its turns.
+  template <bool kOpensWork, bool kIsIdle = false>
   TE_DEVICE void step(const Work& work, const LaneRows& rows, const RowDescales<Config>& descales,
-                      TileWalk<Config>& walk) {
-    const ScoreTile tile{params_, work, rows, walk.column(), walk.needs_mask(group())};
-    const bool is_hidden = walk.is_hidden(group());
+                      TileWalk<Config>& walk, Probs& previous_probs, Probs& next_probs) {
+    const ScoreTile tile{params_, work, rows, walk.column(), walk.needs_mask(reach_)};
+    const bool is_hidden =
+        kIsIdle || ((kOpensWork ? kSkipsFirstTile : kSkipsLaterTiles) && walk.is_hidden(reach_));
     walk.advance();
     // The block's very first step multiplies no real values, and its result is dropped.
     const bool has_previous = !kOpensWork || item_ > 0;
@@ -67,17 +102,19 @@ class ForwardConsumer : public Consumer<Config> {
     turns_.wait();
     product.start(shared_.held_first[item_ % Config::kHeldStages][group()], shared_,
                   tile_ % Config::kFirstStages);
-    start_values(has_previous);
-    turns_.pass();
+    start_values(previous_probs, has_previous);
+    if (!kHoldsTurn) turns_.pass();
     KeepSigns<Config, Config::kColumns> kept;
     Base::draw_while_waiting(tile, kept);
+    if (kReleasesBiasLate && has_previous) Base::release_bias(tile_ - 1);
     Base::await_bias();
 
     product.await();
-    shared_.first_ring.release(tile_);
+    if (kHoldsTurn) turns_.pass();
+    if (!kReleasesKeysLate) shared_.first_ring.release(tile_);
     if (!Config::kStoresByTma && walk.done()) shared_.held_ring[group()].release(item_);
     const auto finish_values = [&] {
-      await_values(), pin(probs_);
+      await_values(), pin(previous_probs);
       if (has_previous) shared_.second_ring.release(tile_ - 1);
     };
     if (!kOverlapsValues && !kMaxOverlapsValues) finish_values();
@@ -87,7 +124,7 @@ class ForwardConsumer : public Consumer<Config> {
 
     const OnlineSoftmax<Config> previous_softmax = softmax_;
     if (kOpensWork) softmax_ = {};
-    Operand<Config::kColumns> probs;
+    Probs probs;
     bool moved = !is_hidden;
     if (is_hidden) {
       make_room();
@@ -105,10 +142,11 @@ class ForwardConsumer : public Consumer<Config> {
       Scores scores = product.descaled();
       softmax_.update(tile, *this, kept, scores, probs, make_room);
     }
-    Base::release_bias();
+    if (!kReleasesBiasLate) Base::release_bias(tile_);
+    if (kReleasesKeysLate) shared_.first_ring.release(tile_);
 
     if (kOverlapsValues) finish_values(), pin(probs);
-    probs_ = kOverlapsValues ? distinct_copy(probs) : probs;
+    next_probs = kOverlapsValues && &next_probs == &previous_probs ? distinct_copy(probs) : probs;
     if (!kOpensWork) {
       if (moved) softmax_.rescale(out_);
       if (kSumsByProduct && moved) softmax_.rescale(row_sums_);
@@ -124,15 +162,15 @@ class ForwardConsumer : public Consumer<Config> {
     ++tile_;
   }
 
-  TE_DEVICE void start_values(bool are_real = true) {
+  TE_DEVICE void start_values(Probs& probs, bool are_real = true) {
     if (are_real) shared_.second_ring.wait(tile_ - 1);
     // One instruction may not have more registers than the block's threads start with.
     constexpr int kParts = Config::kHeadV == 256 && Config::kThreads > 3 * kGroupThreads ? 2 : 1;
     const auto& values = shared_.second[(tile_ - 1) % Config::kSecondStages];
     if constexpr (kSumsByProduct) {
-      multiply_and_sum<Element>(out_, row_sums_, probs_, values, shared_.ones[0], out_is_live_);
+      multiply_and_sum<Element>(out_, row_sums_, probs, values, shared_.ones[0], out_is_live_);
     } else {
-      multiply<typename Config::Probability, kParts>(out_, probs_, values, out_is_live_);
+      multiply<typename Config::Probability, kParts>(out_, probs, values, out_is_live_);
     }
   }
 
@@ -148,26 +186,24 @@ class ForwardConsumer : public Consumer<Config> {
     if constexpr (Config::kWidensValues) {
       out_.for_each([&](float& value, int, int) { value *= work.value_descale; });
     }
-    if (Config::kPass == Pass::kDecode && params_.parts.out) {
-      softmax.store_part(params_, work, rows, out_);
-    } else if constexpr (Config::kStoresByTma) {
+    if constexpr (Config::kStoresByTma) {
       shared_.held_first[(item_ - 1) % Config::kHeldStages][group()].store_operand(
           softmax.finish(params_, work, rows, out_), Base::strip_in_group());
       fence_async_proxy();
       shared_.held_ring[group()].release(item_ - 1);
     } else {
-      store_rows<Element>(softmax.finish(params_, work, rows, out_), params_.outputs.out, work.rows,
-                          rows, work.rows.real.end);
+      softmax.store(params_, work, rows, out_);
     }
     shared_.works.release(item_ - 1);
   }
 
   const std::conditional_t<(Config::kGroups > 1), Turns<Config::kGroups>, NoTurns> turns_;
   uint32_t item_ = 0;  // works so far
+  Reach reach_;
   Fragment<Config::kHeadV> out_ = {};
   Fragment<8> row_sums_ = {};  // of the rounded probabilities
   bool out_is_live_ = false;   // or else the next P V overwrites it
-  Operand<Config::kColumns> probs_ = {};
+  Probs probs_ = {};
   OnlineSoftmax<Config> softmax_;
 };
 

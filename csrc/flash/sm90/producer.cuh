@@ -17,6 +17,7 @@ class Producer {
   using Shared = Storage<Config>;
   static constexpr bool kTransposed = Config::kTransposed;
   static constexpr bool kDecodes = Config::kPass == Pass::kDecode;
+  static constexpr int kShortWork = 256;  // columns
 
  public:
   TE_DEVICE Producer(const Params& params, const TensorMaps& maps, Shared& shared)
@@ -41,7 +42,7 @@ class Producer {
       });
     } else {
       for_each_tile<false>([&](const Tile& tile) {
-        if constexpr (!Config::kStreamsPairs) load_second(tile);
+        if constexpr (!Config::kStreamsPairs && !Config::kValuesInKeys) load_second(tile);
         if constexpr (Config::kSumsDq) add_dq(tile);
       });
     }
@@ -54,12 +55,18 @@ class Producer {
     uint32_t number;  // among this block's streamed tiles
   };
 
-  template <bool kAnnouncesEnds, typename Visit>
+  template <bool kIsFirstStream, typename Visit>
   TE_DEVICE void for_each_tile(Visit visit) {
     uint32_t number = 0;
     auto& works = shared_.works;
     works.for_each([&](const Work& work, uint32_t) {
-      bool owes_end = kAnnouncesEnds && works.awaits_end(params_, work);
+      if constexpr (Config::kPass == Pass::kDq) {
+        TE_NO_UNROLL
+        for (int row = work.row; row < work.row + Config::kRows; row += Config::kColumns) {
+          kIsFirstStream ? load_out_residual(work, row, number++) : load_out(work, row, number++);
+        }
+      }
+      bool owes_end = kIsFirstStream && works.awaits_end(params_, work);
       const int last_head = work.head + (kTransposed ? params_.schedule.heads_per_work - 1 : 0);
       for (int head = work.head; head <= last_head; ++head) {
         TileWalk<Config> walk(params_, work, head);
@@ -79,8 +86,10 @@ class Producer {
   TE_DEVICE void run_held() {
     uint32_t count = 0;
     shared_.works.for_each([&](const Work& work, uint32_t item) {
-      // With one buffer the consumers wait for this load, so it had better come from L2.
-      if (Config::kHeldStages == 1 && item > 0 && elect_one_lane()) prefetch_held(work);
+      // With one buffer the consumers wait for this load, so it had better come from L2. Among
+      // short works, memory sets the pace and a prefetch only adds to its load.
+      const bool is_long = work.visited.end - work.visited.begin > kShortWork;
+      if (Config::kHeldStages == 1 && item > 0 && is_long && elect_one_lane()) prefetch_held(work);
       if constexpr (Config::kPass == Pass::kDq) prefetch_forward_results(work);
       TE_NO_UNROLL
       for (int group = 0; group < Config::kGroups; ++group) {
@@ -131,24 +140,23 @@ class Producer {
     }
   }
 
-  // The consumers read these themselves, for the rows' statistics.
   TE_DEVICE void prefetch_forward_results(const Work& work) const {
+    const Outputs& outputs = params_.outputs;
     const int row = work.row + lane_index() * (Config::kRows / 32);
     if (row < work.rows.real.end) {
-      prefetch_to_l2(work.rows.statistic_of(params_.outputs.lse, row, work.head));
-    }
-    if (const Tensor& residual = params_.outputs.out_residual; Config::kPrecise && residual) {
-      const int end = smaller(work.row + Config::kRows, work.rows.real.end);
-      for (int row = work.row + lane_index(); row < end; row += 32) {
-        const auto* values = work.rows.row_of<uint16_t>(residual, row, work.head);
-        for (int column = 0; column < params_.problem.head_v; column += kSlabColumns)
-          prefetch_to_l2(values + column);
-      }
+      prefetch_to_l2(work.rows.statistic_of(outputs.lse, row, work.head));
+      if (outputs.lse_residual)
+        prefetch_to_l2(work.rows.statistic_of(outputs.lse_residual, row, work.head));
     }
     if (!elect_one_lane()) return;
     TE_NO_UNROLL
-    for (int group = 0; group < Config::kGroups; ++group) {
-      held_rows(params_.outputs.out, work, group).template prefetch<Config::kHeadV>(maps_.out);
+    for (int row = work.row; row < work.row + Config::kRows; row += Config::kColumns) {
+      const auto prefetch = [&](const Tensor& tensor, const CUtensorMap& map) {
+        MappedRows(tensor, work.rows, work.head, row).prefetch<Config::kHeadV>(map);
+      };
+      prefetch(outputs.out, maps_.out);
+      if (Config::kPrecise && outputs.out_residual)
+        prefetch(outputs.out_residual, maps_.out_residual);
     }
   }
 
@@ -288,6 +296,30 @@ class Producer {
     if (!elect_one_lane()) return;
     landed.arrive_expecting(sizeof(target));
     rows.copy_to(target, maps_.second, landed);
+  }
+
+  TE_DEVICE void load_out(const Work& work, int row, uint32_t tile) {
+    const MappedRows rows(params_.outputs.out, work.rows, work.head, row);
+    Barrier& landed = shared_.second_ring.acquire(tile);
+    if (!elect_one_lane()) return;
+    landed.arrive_expecting(Shared::Second::kBytes);
+    rows.copy_to(shared_.second[tile % Config::kSecondStages], maps_.out, landed);
+  }
+
+  // Only a precise pass reads it. If the caller kept none, rows past the end supply zeros.
+  TE_DEVICE void load_out_residual(const Work& work, int row, uint32_t tile) {
+    const Tensor& residual = params_.outputs.out_residual;
+    const MappedRows rows(residual, work.rows, work.head, residual ? row : work.rows.real.end);
+    Barrier& landed = shared_.first_ring.acquire(tile);
+    if constexpr (!Config::kPrecise) {
+      shared_.first_ring.publish(tile);
+    } else if (elect_one_lane()) {
+      landed.arrive_expecting(Shared::Second::kBytes);
+      rows.copy_to(shared_.out_residual(tile), residual ? maps_.out_residual : maps_.out, landed);
+    }
+    if constexpr (Config::kCanStageBias) {
+      if (params_.stages_bias) StagedBias<Config, Shared>(params_, shared_).load_nothing(tile);
+    }
   }
 
   TE_DEVICE void load_bias(const Tile& tile) {

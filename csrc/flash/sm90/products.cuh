@@ -57,12 +57,14 @@ TE_DEVICE void await_products(Results&... results) {
   (pin(results), ...);
 }
 
-// result (+)= left * right^T, as part of a product that the caller begins and ends.
-template <typename Element, typename Left, typename Right>
-TE_DEVICE void add_times_transpose(Fragment<Right::kRows>& result, const Left& left,
-                                   const Right& right, bool adds) {
+// result (+)= left * right^T, with `right` from `first_row` on, as part of a product that the
+// caller begins and ends.
+template <typename Element, int kWidth, typename Left, typename Right>
+TE_DEVICE void add_times_transpose(Fragment<kWidth>& result, const Left& left, const Right& right,
+                                   bool adds, int first_row = 0) {
   const Descriptor<Left> left_at(left);
-  const Descriptor<Right> right_at(right);
+  const Descriptor<Right> right_at(
+      *reinterpret_cast<const Right*>(right.bytes + first_row * kSlabRowBytes));
   TE_UNROLL
   for (int summed = 0; summed < Left::kColumns; summed += 16) {
     wgmma<Element, false>(result.value, left_at.at(0, summed), right_at.at(0, summed),

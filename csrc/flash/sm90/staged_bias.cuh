@@ -35,6 +35,14 @@ class StagedBias {
     }
   }
 
+  // For a tile that has no scores.
+  TE_DEVICE void load_nothing(uint32_t tile) const {
+    for (uint32_t item = tile * parts(); item != (tile + 1) * parts(); ++item) {
+      shared_.bias_ring.acquire(item);
+      shared_.bias_ring.publish(item);
+    }
+  }
+
   TE_DEVICE void wait(uint32_t tile) const {
     shared_.bias_ring.wait(tile * parts());
     if (parts() == 2) shared_.bias_ring.wait(2 * tile + 1);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "flash/sm90/column_statistics.cuh"
+#include "flash/sm90/mailbox.cuh"
 #include "flash/sm90/tma.cuh"
 #include "flash/sm90/widening.cuh"
 #include "flash/sm90/work_queue.cuh"
@@ -46,7 +47,7 @@ struct Storage {
   HeldFirst held_first[Config::kHeldStages][kGroups];
   [[no_unique_address]] Array<HeldSecond[kGroups], kHoldsSecond * Config::kHeldStages> held_second;
   First first[Config::kFirstStages];
-  Second second[Config::kSecondStages];
+  [[no_unique_address]] Array<Second, Config::kSecondStages> second;
   [[no_unique_address]] Array<Bias, Config::kBiasStages> bias;
   [[no_unique_address]] Array<Grads[kGroups], 2 * Config::kSumsDq> grads;
   [[no_unique_address]] Array<float4[kDqColumns / 8][32], Config::kSumsDq * Config::kConsumerWarps>
@@ -59,15 +60,24 @@ struct Storage {
       statistics;
   [[no_unique_address]] Array<KeyDescales, (Config::kEncoding == Encoding::kInt8) *
                                                Config::kFirstStages> key_descales;
+  // For a lane's probabilities, and a factor for each of its rows.
+  [[no_unique_address]] Array<Mailbox<sizeof(Operand<kColumns>) + 2 * sizeof(float)>,
+                              Config::kValuesInKeys> mailbox;
   MappedRows result_rows[Config::kHeldStages][kGroups][2];  // where each held buffer's result goes
 
   WorkQueue<Config> works;
   Ring<Config::kHeldStages> held_ring[kGroups];
   StreamRing<Config::kWidensKeys, Config::kFirstStages> first_ring;
-  StreamRing<Config::kWidensValues, Config::kSecondStages> second_ring;
+  StreamRing<Config::kWidensValues, larger(Config::kSecondStages, 1)> second_ring;
   [[no_unique_address]] std::conditional_t<Config::kCanStageBias,
                                            Ring<larger(Config::kBiasStages, 1)>, Absent> bias_ring;
   Ring<1> dq_ring[kGroups];
+
+  // While the output takes the place of the values, its residual takes that of the keys.
+  TE_DEVICE Second& out_residual(uint32_t tile) {
+    static_assert(sizeof(Second) <= sizeof(First));
+    return reinterpret_cast<Second&>(first[tile % Config::kFirstStages]);
+  }
 
   // A tile of dq is two blocks of 64 queries and kDqColumns, side by side or one above the other.
   // Each group makes one.
@@ -87,6 +97,7 @@ struct Storage {
     }
     first_ring.init(Config::kConsumerWarps);
     second_ring.init(Config::kConsumerWarps);
+    if constexpr (Config::kValuesInKeys) mailbox[0].init();
     if constexpr (Config::kCanStageBias) bias_ring.init(Config::kConsumerWarps);
   }
 };

@@ -61,16 +61,13 @@ class Barrier {
   TE_DEVICE uint32_t address() const { return shared_address(&state_); }
 
  private:
-  // A waiting warp is woken when its phase ends. Until then, sleeping saves power for the others.
-  static constexpr int kLongestSleepNanoseconds = 20000;
-
   TE_DEVICE bool has_passed(uint32_t parity) const {
     uint32_t passed;
     asm volatile(
-        "{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2, %3;"
+        "{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2;"
         "selp.b32 %0, 1, 0, p; }"
         : "=r"(passed)
-        : "r"(address()), "r"(parity), "n"(kLongestSleepNanoseconds)
+        : "r"(address()), "r"(parity)
         : "memory");
     return passed;
   }

@@ -29,7 +29,7 @@ struct TensorMaps {
   CUtensorMap held_first, held_second;      // Q and dO, or K and V; a forward holds only Q
   CUtensorMap first, second;                // the pair that is streamed
   CUtensorMap first_result, second_result;  // the output, or the gradients of what is held
-  CUtensorMap bias, out;
+  CUtensorMap bias, out, out_residual;
 };
 
 // Whether every tensor's offsets fit the coordinates above.

@@ -35,10 +35,10 @@ class WorkQueue {
   // the latency, and taking it sooner would spoil the balance among blocks.
   static constexpr int kLookahead = 4;
 
-  // Whether the warp that loads this work's tiles must call announce_end(), once.
+  // Whether the warp that loads this work's tiles must call announce_end(), once. A single tile is
+  // too brief for that.
   TE_DEVICE static bool awaits_end(const Params& params, const Work& work) {
-    return params.schedule.next_work &&
-           work.visited.end - work.visited.begin > kLookahead * Config::kColumns;
+    return params.schedule.next_work && work.visited.end - work.visited.begin > Config::kColumns;
   }
   TE_DEVICE void announce_end() { nearly_done_.arrive_warp(); }
 

@@ -8,23 +8,11 @@ namespace {
 constexpr int kStripRows = GradientSums::kStripRows;
 constexpr int kWarps = kPreparedQueries / kStripRows, kThreads = 32 * kWarps;
 
-// The blocks share the work evenly, in runs of whole cache lines.
-TE_DEVICE void clear(const GradientSums& sums, int heads) {
-  const int64_t chunks = heads * sums.rows.count * sums.width / 4;
-  for (int64_t i = int64_t{blockIdx.x} * kThreads + threadIdx.x; i < chunks;
-       i += int64_t{gridDim.x} * kThreads) {
-    reinterpret_cast<float4*>(sums.values)[i] = {};
-  }
-}
-
 template <typename Element, bool kPrecise = false>
 __global__ void __launch_bounds__(kThreads)
     prepare_one_pass_kernel(const __grid_constant__ Params params, int* counters) {
   wait_for_previous_kernel();
   if (blockIdx.x == 0 && threadIdx.x < Counters::kCount) counters[threadIdx.x] = 0;
-  clear(params.dq_sums, params.problem.heads);
-  clear(params.dk_sums, params.problem.kv_heads);
-  clear(params.dv_sums, params.problem.kv_heads);
   const Place place = place_of(params, blockIdx.x);
   if (place.batch < 0) return;
   const int row = place.tile * kPreparedQueries + threadIdx.x / 32 * kStripRows + lane_row();

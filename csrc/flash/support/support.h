@@ -49,7 +49,7 @@ int* take_counter(const Call& call);
 // If params.schedule has a list, fills that, clears its counter and zeroes the leftovers.
 void prepare_schedule(const Call& call, const Params& params, const Leftovers& leftovers);
 
-// Fills the QueryScratch and zeroes the GradientSums and the call's counters, for a backward in one
+// Fills the QueryScratch and zeroes the call's counters, for a backward in one
 // pass. It goes over params.schedule, whose tiles have kPreparedQueries rows.
 constexpr int kPreparedQueries = 128;
 void prepare_one_pass(const Call& call, const Params& params);

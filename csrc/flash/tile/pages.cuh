@@ -9,11 +9,11 @@ namespace te_attn::flash {
 // clamped to the cache.
 TE_DEVICE Side page_holding(const Params& params, const Work& work, int row) {
   const Tensor &table = params.inputs.page_table, &cache = params.inputs.k;
-  const unsigned page_size = cache.size[1], slot = row / page_size;
+  const int slot = params.page_size.quotient(row);
   Side page = work.columns;
-  page.entry = *table.at<int>(work.batch, smaller<int>(slot, table.size[1] - 1));
+  page.entry = *table.at<int>(work.batch, smaller(slot, table.size[1] - 1));
   page.entry = clamped(page.entry, 0, cache.size[0] - 1);
-  page.start = -static_cast<int>(slot * page_size);
+  page.start = -slot * params.page_size;
   return page;
 }
 

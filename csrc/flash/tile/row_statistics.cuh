@@ -29,9 +29,10 @@ class RowStatistics {
   }
 
   // Works them out for rows `row` and `row` + 8, and writes them to the scratch. Also writes each
-  // row's share of the sink's gradient.
-  template <typename Element, int kWidth, bool kPrecise = false>
-  TE_DEVICE void compute(const Params& params, const Side& queries, int batch, int head, int row) {
+  // row's share of the sink's gradient. `add_dots` adds up this lane's share of out . dout.
+  template <bool kPrecise, typename AddDots>
+  TE_DEVICE void compute(const Params& params, const Side& queries, int batch, int head, int row,
+                         AddDots add_dots) {
     // A quad's even lanes finish its first row, and its odd lanes the second.
     const bool odd = threadIdx.x % 2, writes = threadIdx.x % 4 < 2;
     const int own = row + 8 * odd;
@@ -42,7 +43,7 @@ class RowStatistics {
     const float residual = read(params.outputs.lse_residual), dlse = read(params.dlse);
 
     float dots[2] = {0, 0};
-    multiply_rows<Element, kWidth, kPrecise>(params, queries, head, row, dots);
+    add_dots(dots);
     const float dot = quad_sum_by_row(dots);
 
     const ScoreConstants& constants = params.constants;
@@ -81,6 +82,14 @@ class RowStatistics {
     share_rows(plain.base, bases_);
   }
 
+  // With out and dout read from global memory.
+  template <typename Element, int kWidth, bool kPrecise = false>
+  TE_DEVICE void compute(const Params& params, const Side& queries, int batch, int head, int row) {
+    compute<kPrecise>(params, queries, batch, head, row, [&](float (&dots)[2]) {
+      multiply_rows<Element, kWidth, kPrecise>(params, queries, head, row, dots);
+    });
+  }
+
   template <typename Config>
   TE_DEVICE void compute(const Params& params, const Work& work, int row_in_tile) {
     compute<typename Config::Element, smaller(round_up(Config::kHeadV, 32), 128), Config::kPrecise>(
@@ -113,7 +122,7 @@ class RowStatistics {
     return sum;
   }
 
-  // This lane's share of out . dout. The loads of kWidth columns are in flight together.
+  // The loads of kWidth columns are in flight together.
   template <typename Element, int kWidth, bool kPrecise>
   TE_DEVICE static void multiply_rows(const Params& params, const Side& queries, int head, int row,
                                       float (&dots)[2]) {

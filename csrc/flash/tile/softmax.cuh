@@ -9,6 +9,12 @@
 
 namespace te_attn::flash {
 
+template <int kHead>
+TE_DEVICE void rescale_rows(Fragment<kHead>& out, const float (&factors)[2]) {
+  if (!__any_sync(kAllLanes, factors[0] != 1 || factors[1] != 1)) return;
+  out.for_each([&](float& value, int half, int) { value *= factors[half]; });
+}
+
 // The running maximum and sum of a lane's two rows. A row's bits depend on its own scores alone:
 // the warp's votes choose only how the same values are arrived at.
 template <typename Config>
@@ -80,13 +86,17 @@ class OnlineSoftmax {
                                Probs& probs) {
     if (!is_settled_) return false;
     Scores weights;
-    Sums sums{};
+    float chains[2][4] = {};  // four for each row, so that an addition seldom waits for the last
     weights.for_each([&](float& weight, int half, int column) {
       const float shift = (product.offset(half, column) - max_[half]) * constants.log2_unit;
       const float factor = product.factor(half, column) * constants.log2_unit;
       weight = fast_exp2(fmaf(product.sum(half, column), factor, shift));
-      sums.of_row[half] += weight;
+      chains[half][column / 8 % 4] += weight;
     });
+    const auto total = [](const float (&chain)[4]) {
+      return (chain[0] + chain[1]) + (chain[2] + chain[3]);
+    };
+    const Sums sums{{total(chains[0]), total(chains[1])}};
     probs = to_operand<typename Config::Probability>(weights);
     if (!__all_sync(kAllLanes, sums.of_row[0] + sums.of_row[1] < kLargestSum)) return false;
     add(sums);
@@ -94,6 +104,7 @@ class OnlineSoftmax {
   }
 
   TE_DEVICE float max(int half) const { return max_[half]; }
+  TE_DEVICE float correction(int half) const { return correction_[half]; }
   TE_DEVICE float sum(int half) const { return quad_sum(sum_[half]); }
 
   // For a kernel whose P V also sums the rounded probabilities.
@@ -115,8 +126,7 @@ class OnlineSoftmax {
   // Brings what was accumulated before the latest update to that update's maximum.
   template <int kHead>
   TE_DEVICE void rescale(Fragment<kHead>& out) const {
-    if (!__any_sync(kAllLanes, correction_[0] != 1 || correction_[1] != 1)) return;
-    out.for_each([&](float& value, int half, int) { value *= correction_[half]; });
+    rescale_rows(out, correction_);
   }
 
   // Writes the rows' statistics, and gives their output, which starts at `column`.
@@ -155,10 +165,30 @@ class OnlineSoftmax {
     return result;
   }
 
-  // Leaves one split's unnormalised result for merge_splits, from `column` on.
+  // Writes the output from `column` on, or one split's share of it.
+  template <int kHead>
+  TE_DEVICE void store(const Params& params, const Work& work, const LaneRows& rows,
+                       const Fragment<kHead>& out, int column = 0) const {
+    if (Config::kPass == Pass::kDecode && params.parts.out) {
+      store_part(params, work, rows, out, column);
+    } else {
+      store_rows<Element>(finish(params, work, rows, out, column), params.outputs.out, work.rows,
+                          rows, work.rows.real.end, column);
+    }
+  }
+
+ private:
+  // Under this, no score has passed its row's maximum by the slack.
+  static constexpr float kLargestSum = 0.99f * (1 << ScoreConstants::kMostSlack);
+  // Scores that change with distance have wide gaps within a tile, which then foretell nothing.
+  static constexpr bool kHasTrend = (Config::kRequired & kAlibi) || Config::kHasFunction;
+  // From a row's maximum in a tile down to one of its scores, in powers of two.
+  static constexpr float kWideGap = 20, kMaskedGap = 1024;
+
+  // Leaves an unnormalised result for merge_splits.
   template <int kHead>
   TE_DEVICE void store_part(const Params& params, const Work& work, const LaneRows& rows,
-                            const Fragment<kHead>& out, int column = 0) const {
+                            const Fragment<kHead>& out, int column) const {
     const int split = params.schedule.splits.remainder(work.part), width = params.problem.head_v;
     const Fragment<kHead> values = as_part(out);
     TE_UNROLL
@@ -171,14 +201,6 @@ class OnlineSoftmax {
       store_row(values, half, params.parts.out + part * width + column, width - column);
     }
   }
-
- private:
-  // Under this, no score has passed its row's maximum by the slack.
-  static constexpr float kLargestSum = 0.99f * (1 << ScoreConstants::kMostSlack);
-  // Scores that change with distance have wide gaps within a tile, which then foretell nothing.
-  static constexpr bool kHasTrend = (Config::kRequired & kAlibi) || Config::kHasFunction;
-  // From a row's maximum in a tile down to one of its scores, in powers of two.
-  static constexpr float kWideGap = 20, kMaskedGap = 1024;
 
   template <int kHead>
   TE_DEVICE static Operand<kHead> lost_to_rounding(const Fragment<kHead>& out,

@@ -30,15 +30,14 @@ class TileWalk {
   }
 
   // These two speak of one group of the work's rows.
-  TE_DEVICE bool is_hidden(int group) const {
-    const Range& any = work_.reach[group].any;
-    return (column_ >= any.end) | (column_ + kColumns <= any.begin);
+  TE_DEVICE bool is_hidden(const Reach& reach) const {
+    return (column_ >= reach.any.end) | (column_ + kColumns <= reach.any.begin);
   }
-  TE_DEVICE bool needs_mask(int group = 0) const {
-    const Range& all = work_.reach[group].all;
-    return (column_ < all.begin) | (column_ + kColumns > all.end) |
+  TE_DEVICE bool needs_mask(const Reach& reach) const {
+    return (column_ < reach.all.begin) | (column_ + kColumns > reach.all.end) |
            (skips() ? (partial_ & 1) != 0 : has_mask());
   }
+  TE_DEVICE bool needs_mask() const { return needs_mask(work_.reach[0]); }
 
   TE_DEVICE void advance() {
     if (skips()) {
