@@ -26,7 +26,10 @@ from te_attn._torch.timing import device_time, synchronize
 _HEADS = 16
 _ROUNDS, _CALLS = 2, 3
 # Batch and length.
-_PLAIN_SIZES = ((16, 128), (256, 128), (4, 512), (64, 512), (1, 2048), (8, 2048), (1, 8192))
+_PLAIN_SIZES = (
+    *((16, 128), (8, 256), (4, 512), (1, 1024), (1, 2048)),  # brief, where the lead changes hands
+    *((256, 128), (128, 256), (64, 512), (8, 2048), (1, 8192)),
+)
 _FEATURE_SIZES = ((8, 256), (128, 256), (8, 1024), (1, 4096))
 
 # Flash and fused, forward and then training, in microseconds. None where one refuses.
