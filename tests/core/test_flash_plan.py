@@ -22,12 +22,6 @@ def test_one_pass_needs_rows_that_see_many_keys():
     assert not planned(seq_q=512, seq_kv=512).one_pass
 
 
-def test_one_pass_needs_more_than_one_wave_of_short_works():
-    sizes = {"seq_q": 1024, "seq_kv": 1024, "heads": 8, "kv_heads": 8, "mask_type": "no_mask"}
-    assert not planned(batch=2, **sizes).one_pass
-    assert planned(batch=3, **sizes).one_pass
-
-
 def test_determinism_overrules_the_switch():
     assert not planned(("", "", "one_pass"), deterministic=True).one_pass
 

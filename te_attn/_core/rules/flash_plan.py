@@ -15,7 +15,6 @@ _SHORT_TILE = 64  # rows of the largest kernel for short sequences
 _WIDEST_WHOLE_HEAD = 256  # wider ones, like float32, have the two passes of the sliced kernels
 _CACHE_BYTES = 9 << 20  # of the queries' side that one block may stream and still find in L2
 _FEWEST_SPLIT_QUERIES = 512
-_FEWEST_QUERIES_FOR_SUMS = 1500  # streamed by a multiprocessor, to earn back two more launches
 # These cost a block as much time as streaming so many queries.
 _WORK_COST = 256  # starting and finishing a work
 _SUMS_COST = 8  # clearing and rounding float32 sums, for each tile of keys in the call
@@ -62,7 +61,7 @@ def plan(problem: Problem, device: Device, switches: Switches) -> Plan:
     shared_limit = device.shared_memory
     if shared_kb and not uses_sm90:
         shared_limit = min(shared_limit, 1024 * int(shared_kb))
-    one_pass = backward == "one_pass" if backward else _one_pass_pays(problem, device, uses_sm90)
+    one_pass = backward == "one_pass" if backward else _one_pass_pays(problem, uses_sm90)
     one_pass &= not problem.deterministic and not is_sliced
     long_rows = keys_per_query(problem) >= 1024
     key_parts = _key_parts(problem, device, one_pass)
@@ -98,15 +97,13 @@ def _is_short(problem: Problem, device: Device) -> bool:
     return fits and not is_packed and (are_many or problem.heads <= 4 * problem.kv_heads)
 
 
-def _one_pass_pays(problem: Problem, device: Device, uses_sm90: bool) -> bool:
+def _one_pass_pays(problem: Problem, uses_sm90: bool) -> bool:
     """It saves two of seven products and one softmax, and pays for a float32 copy of dq."""
     head = max(problem.head_qk, problem.head_v)
     sums_stay_in_cache = 4 * _queries(problem) * head <= 2 * _CACHE_BYTES
-    waves = math.ceil(_keys(problem) * problem.heads / _TILE / device.multiprocessors)
-    is_brief = waves * problem.seq_q < _FEWEST_QUERIES_FOR_SUMS
     if not uses_sm90 or problem.dropout or head <= 48:
         fewest_keys = 384
-    elif head <= 96 or (sums_stay_in_cache and not is_brief):
+    elif head <= 96 or sums_stay_in_cache:
         fewest_keys = 900
     else:
         fewest_keys = 1500 if _parts_for_cache(problem) == 1 else 2000
