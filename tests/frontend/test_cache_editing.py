@@ -182,6 +182,28 @@ def test_any_steps_joins_truncations_and_forks_equal_the_full_forward(
     run_random_edits(Server(device, qkv_format, backend, has_bias, **paging, **storage), data)
 
 
+@pytest.mark.parametrize("qkv_format", FORMATS)
+@pytest.mark.parametrize("paging", PAGING)
+def test_an_e4m3_cache_is_never_indexed_by_a_tensor(paging, qkv_format, monkeypatch):
+    """torch 2.9 cannot do that on the CPU."""
+    index_anything = torch.Tensor.__getitem__
+
+    def index_as_torch_2_9(tensor, index):
+        parts = index if isinstance(index, tuple) else (index,)
+        assert tensor.dtype != E4M3 or not any(map(torch.is_tensor, parts))
+        return index_anything(tensor, index)
+
+    monkeypatch.setattr(torch.Tensor, "__getitem__", index_as_torch_2_9)
+    server = Server("cpu", qkv_format, "unfused", dtype=E4M3, **DESCALES, **paging)
+    server.step({"a": 7, "b": 2})
+    server.truncate("a", 3, keep=[4, 6])
+    server.fork("a", "c")
+    server.step({"c": 1, "b": 1, "a": 2})
+    keys, _ = server.cache.convert_paged_to_nonpaged(2)
+    expected = server.stored(split(server.texts["c"], 2)[1], 2, "k")
+    assert torch.equal(keys[0, :6].float() * DESCALES["k_descale"][2], expected)
+
+
 def test_forks_share_pages_until_they_write():
     server = Server(is_paged=True, page_size=4, total_num_pages=5)
     server.step({"a": 10})

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from te_attn._torch.arguments.qkv import E4M3
 from te_attn._torch.arguments.scalars import tensor
+from te_attn._torch.indexing import indexed
 from te_attn._torch.inference.append import Pages
 from te_attn._torch.inference.geometry import Geometry
 from te_attn._torch.inference.page_pool import Lengths, PagePool
@@ -131,7 +132,7 @@ class Cache(ABC):
         """In every layer. All sources are read before any target is written."""
         for layer in self._layers.values():
             for stored in layer:
-                stored[target] = stored[source]
+                stored[target] = indexed(stored, source)
 
     def _upload(self, indices: Tensor | Sequence[int]) -> Tensor:
         on_host = indices if isinstance(indices, Tensor) else host_tensor(indices)

@@ -14,6 +14,7 @@ from torch import Tensor
 from te_attn._core.options import FORMATS
 from te_attn._torch.arguments.qkv import E4M3
 from te_attn._torch.arguments.scalars import choice, integer
+from te_attn._torch.indexing import indexed
 from te_attn._torch.inference.append import Tokens, append
 from te_attn._torch.inference.cache import PagedCache, UnpagedCache, host_tensor
 from te_attn._torch.inference.geometry import ByLayer, Geometry, read_descale, read_size
@@ -233,7 +234,8 @@ class InferenceParams:
             return tensors
         lacking = -(-self.max_sequence_length // self.cache_manager.page_size) - table.size(1)
         table = torch.nn.functional.pad(table, (0, lacking))
-        return tuple(x[table].flatten(1, 2)[:, : self.max_sequence_length] for x in tensors)
+        by_sequence = (indexed(pages, table).flatten(1, 2) for pages in tensors)
+        return tuple(rows[:, : self.max_sequence_length] for rows in by_sequence)
 
     def _length_of(self, sequence: Hashable) -> int:
         if sequence not in self.sequences:

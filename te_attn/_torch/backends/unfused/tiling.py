@@ -14,6 +14,7 @@ from torch import Tensor
 
 from te_attn._core.operands import Inputs, Rows
 from te_attn._core.problem import Problem
+from te_attn._torch.indexing import indexed
 
 # The most elements in one block of scores, and in one group's keys, wherever there is a choice.
 BUDGET = {"cpu": 1 << 21, "cuda": 1 << 26}
@@ -45,7 +46,7 @@ class Picked(NamedTuple):
 
     def take(self, source: Tensor, dtype: torch.dtype) -> Tensor:
         """Contiguous [tiles, heads, rows, d], with zeros for whatever padding holds."""
-        picked = source[self.entries, self.rows]
+        picked = indexed(source, (self.entries, self.rows))
         if picked.element_size() == 1:  # e4m3, which cannot be filled
             picked = picked.to(dtype)
         taken = self._cleared(picked).transpose(1, 2)
