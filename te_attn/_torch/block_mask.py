@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from te_attn._torch.internals import indexing_as_in_flex_attention
+
 BLOCK = 64
 _FULL, _HIDDEN, _PARTIAL = 1, 2, 3  # so the state of several blocks is the union of their bits
 _STATE_BITS, _RUN_BITS = 2, 14
@@ -118,7 +120,8 @@ def _evaluate(
     query = (row[:, None] * BLOCK + within).clamp(max=mask.seq_lengths[0] - 1)
     key = (column[:, None] * BLOCK + within).clamp(max=mask.seq_lengths[1] - 1)
     by_key = torch.vmap(mask.mask_mod, (None, None, None, 0))
-    shown = torch.vmap(torch.vmap(by_key, (None, None, 0, None)))(batch, head, query, key)
+    with indexing_as_in_flex_attention():
+        shown = torch.vmap(torch.vmap(by_key, (None, None, 0, None)))(batch, head, query, key)
     if shown.dtype != torch.bool or shown.dim() != 3:
         raise TypeError(
             f"mask_mod returns {shown.dtype} of shape {list(shown.shape[3:])} for one score; "

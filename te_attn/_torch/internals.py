@@ -50,6 +50,13 @@ def with_compiler_settings(settings: dict[str, Any]) -> Any:
     return torch._dynamo.config.patch(settings)
 
 
+def indexing_as_in_flex_attention() -> Any:
+    """Lets `vmap` index a tensor by a mapped number, which torch 2.9 otherwise refuses."""
+    from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
+
+    return TransformGetItemToIndex()
+
+
 def constant_when_compiled(function: T) -> T:
     """`torch.compiler.assume_constant_result`, without the second that it spends on imports."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]

@@ -25,6 +25,13 @@ def by_batch_and_head(batch, head, q, k):
     return ((q // 70 + k // 150 + head) % 3 == batch) & (q % 97 != 0)
 
 
+DOCUMENTS = torch.arange(2 * 450).view(2, 450) // 70
+
+
+def same_document(batch, head, q, k):
+    return (DOCUMENTS[batch, q] == DOCUMENTS[batch, k]) | (DOCUMENTS[0][k] == 1)
+
+
 def nothing(batch, head, q, k):
     return q < 0
 
@@ -75,7 +82,7 @@ def assert_same_as_dense(qkv, prepared, hidden, **options):
 
 
 @pytest.mark.parametrize("block_size", [128, 64, (16, 48), 100, (256, 32)], ids=str)
-@pytest.mark.parametrize("mask_mod", [window_and_first, by_batch_and_head, nothing])
+@pytest.mark.parametrize("mask_mod", [window_and_first, by_batch_and_head, same_document, nothing])
 def test_the_tables_hold_the_mask(mask_mod, block_size):
     sizes = 2, 3, 333, 450
     block_mask = create_block_mask(mask_mod, *sizes, device="cpu", BLOCK_SIZE=block_size)
