@@ -9,7 +9,6 @@ from test_flash_fits import compiler_log, dry_runs, has_nvrtc  # noqa: F401
 
 import te_attn
 from te_attn._core.device import made_up_device
-from te_attn._core.nvrtc import compiler
 from te_attn._core.problem import Problem
 from te_attn._core.selection.selector import select
 from te_attn._core.selection.settings import Settings
@@ -74,8 +73,6 @@ def test_every_e4m3_call_has_a_kernel(dry_runs, monkeypatch, q_dtype):  # noqa: 
 @pytest.mark.parametrize("dtype", [E4M3, torch.bfloat16], ids=["e4m3", "quantised"])
 def test_ptxas_does_not_serialise_the_products(dry_runs, compiler_log, monkeypatch, dtype, head):  # noqa: F811
     """These kernels are short of registers, and the build checks only those that it compiles."""
-    if compiler.version() != (13, 0):
-        pytest.skip("the kernels are tuned with NVRTC 13.0")
     monkeypatch.setattr(plan, "describe", devices.describe)
     x = torch.empty(1, 16384, 4, head, dtype=dtype)
     te_attn.attention(x, x, x, qkv_format="bshd", fp8=dtype != E4M3)
