@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -158,5 +158,5 @@ def _longest(name: str, given: Any, axis: int, *per_score: scores.PerScore) -> i
     for tensor in per_score:
         if tensor is not None and tensor.dim() >= -axis and tensor.shape[axis] != 1:
             size = tensor.shape[axis]
-            return size if longest is None else torch.sym_max(longest, size)
+            return size if longest is None else cast("int", torch.sym_max(longest, size))
     return longest
