@@ -1,4 +1,4 @@
-"""Indexing that takes every dtype of ours."""
+"""Tensor indexing that also works on e4m3."""
 
 from __future__ import annotations
 
