@@ -42,6 +42,7 @@ CatalogueEntry& add_to_catalogue(Family family, KernelTemplate source, Lengths l
                                          Config::kThreads,
                                          sizeof(Storage),
                                          Config::kBiasStages,
+                                         Config::kResidentBlocks,
                                          Config::kStoresByTma,
                                          Config::kFoldsStatistics,
                                          Config::kJoinsParts,

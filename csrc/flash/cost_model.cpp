@@ -1,6 +1,7 @@
 #include "flash/cost_model.h"
 
 #include <cmath>
+#include <numeric>
 
 #include "flash/sliced/choice.h"
 
@@ -17,36 +18,58 @@ constexpr double kSaturatingShare = 0.72;  // of that, under which memory waits 
 // the softmax sets the pace.
 constexpr double kScoreTime = 3.4e-7;
 constexpr int kNarrowestWidth = 170;
-constexpr double kWorkColumns = 100;  // starting and finishing a work costs as much as these
-constexpr double kMemoryRate = 3e6;   // bytes
-constexpr double kMergeTime = 5.5;    // apart from moving the parts
+constexpr double kLoneBlockTime = 1.5;  // of a block that was meant to share its multiprocessor
+constexpr double kMemoryRate = 4e6;     // bytes
+constexpr double kMergeTime = 4.8;      // apart from moving the parts
 
 double mean_length(const Extent& extent, int batch) {
   return extent.packed ? smaller<double>(1.0 * extent.rows / batch, extent.max_length)
                        : extent.rows;
 }
 
-// The columns that a row tile visits, on average and at the most.
-std::pair<double, double> visited_columns(const Problem& problem, const Kernel& kernel,
-                                          int packed) {
+// Starting and finishing a work costs as much as so many columns. With one buffer for what it
+// holds, a kernel cannot overlap one work with the next. A decoding kernel must also gather its
+// queries.
+double fixed_columns(const Kernel& kernel) {
+  if (kernel.pass == Pass::kDecode) return 250;
+  return (45 + 0.4 * kernel.columns) * (kernel.stores_by_tma ? 1 : 1.5);
+}
+
+// How many columns the row tiles visit, before they are rounded up to whole tiles.
+struct Visits {
+  double most;   // in any sequence
+  double tiles;  // of a typical sequence
+  double last;   // of those, the one that sees most
+  double others;
+};
+
+Visits visits_of(const Problem& problem, const Kernel& kernel, int packed) {
   const bool transposed = rows_are_keys(kernel.pass);
   const Extent &down = transposed ? problem.kv : problem.q,
                &across = transposed ? problem.q : problem.kv;
-  const double rows = down.max_length, columns = across.max_length;
+  const double height = 1.0 * kernel.rows / packed;
+  // Groups of rows skip the softmax of a tile that they do not see, which halves a window's edges.
+  const double edge = smaller<double>(down.max_length, height) / 2;
   const double band = 1.0 + problem.window_left + problem.window_right;
-  const bool is_causal = problem.window_right < kUnbounded;
-  // Groups of rows skip the softmax of a tile that they do not see, which halves the ragged edges.
-  const double edge = smaller(rows, 1.0 * kernel.rows / packed) / 2;
-  const double most = smaller(columns, band + edge + kernel.columns);
-  const double typical = smaller(columns, 2 * mean_length(across, problem.batch));
-  const double mean = is_causal ? typical - (smaller(rows, typical) - edge) / 2 : typical;
-  return {clamped(mean, 1.0, most), most};
+  const double most = smaller<double>(across.max_length, band + edge + kernel.columns);
+  // Long sequences hold more than their share of the tiles.
+  const double columns =
+      smaller<double>(across.max_length, mean_length(across, problem.batch) * 4 / 3);
+  const double last = smaller(columns, most);
+  const double rows = clamped<double>(down.max_length, 1, larger(columns, 1.0));
+  const double tiles = std::ceil(rows / height);
+  if (problem.window_right >= kUnbounded) return {most, tiles, last, last};
+  // A tile that is partly empty sees least if its rows are keys, or if its idle groups are moved.
+  const double idle_rows = tiles * height - rows;
+  const bool moves_groups = kernel.rows > kernel.columns && kernel.pass != Pass::kDecode;
+  const double shift = transposed ? idle_rows : moves_groups * 64 * std::floor(idle_rows / 64);
+  return {most, tiles, last, smaller(columns - rows + tiles * height / 2 - shift, last)};
 }
 
 double time_with_splits(const Target& target, const Params& params, const Kernel& kernel,
                         int splits) {
   const Problem& problem = params.problem;
-  const auto [mean, most] = visited_columns(problem, kernel, packed_heads(params, kernel));
+  const auto [most, tiles, last, others] = visits_of(problem, kernel, packed_heads(params, kernel));
   const int width = problem.head_qk + (kernel.needs_values_in_keys ? 0 : problem.head_v);
   // The taller a tile, the less often an arbitrary mask hides all of it.
   const double masking = params.mask ? (256.0 + kernel.rows) / 384 : 1;
@@ -54,28 +77,29 @@ double time_with_splits(const Target& target, const Params& params, const Kernel
     return masking * columns * kernel.rows *
            larger(kernel.head_qk + kernel.head_v, kNarrowestWidth) * kScoreTime / kernel.pace;
   };
-  // With one buffer for what it holds, a kernel cannot overlap one work with the next. A decoding
-  // kernel must also gather its queries.
-  const double fixed_columns = kWorkColumns * (kernel.pass == Pass::kDecode ? 2.5
-                                               : kernel.stores_by_tma       ? 1
-                                                                            : 1.5);
+  const double fixed = fixed_columns(kernel);
   const auto whole_tiles = [&](double columns) {
-    return std::ceil(columns / splits / kernel.columns) * kernel.columns + fixed_columns;
+    return larger(std::ceil(columns / splits / kernel.columns), 1.0) * kernel.columns + fixed;
   };
+  const double longest = whole_tiles(most), of_last = whole_tiles(last);
+  const double rounding = (kernel.columns - std::gcd(kernel.columns, kernel.rows)) / 2;
+  const double of_others =
+      others < last ? clamped(others / splits + rounding + fixed, whole_tiles(0), of_last)
+                    : of_last;
+  const double typical = (of_last + (tiles - 1) * of_others) / tiles;
   // Works of many lengths fill each other's gaps, and equal ones run in waves.
   const double waves = 1.0 * row_tiles(target, params, kernel) * splits / target.multiprocessors;
-  const double longest = whole_tiles(most);
-  const double typical = clamped(mean / splits + kernel.columns / 2 + fixed_columns,
-                                 kernel.columns + fixed_columns, longest);
+  const double columns =
+      typical > 0.9 * longest ? std::ceil(waves) * longest : (waves + 0.5) * typical;
   const double computing =
-      work_time(mean > 0.9 * most ? std::ceil(waves) * longest : larger(waves * typical, longest));
+      work_time(larger(columns, longest * (kernel.resident_blocks > 1 ? kLoneBlockTime : 1)));
   const double keys = problem.batch * smaller(most, mean_length(problem.kv, problem.batch));
   const double reading = 2.0 * width * keys * problem.kv_heads / kMemoryRate;
   const double queries = problem.batch * mean_length(problem.q, problem.batch) * problem.heads;
   const double part_bytes = queries * problem.head_v * sizeof(float) * splits;
   // Computing and reading overlap, but not perfectly.
   return std::hypot(computing, reading) +
-         (splits > 1 ? kMergeTime + 6 * part_bytes / kMemoryRate : 0);
+         (splits > 1 ? kMergeTime + 3 * part_bytes / kMemoryRate : 0);
 }
 
 }  // namespace

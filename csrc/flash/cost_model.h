@@ -11,6 +11,11 @@ inline int packed_heads(const Params& params, const Kernel& kernel) {
                                                                              : 1;
 }
 
+// The persistent blocks of an sm90 kernel.
+inline int most_blocks(const Target& target, const Kernel& kernel) {
+  return target.multiprocessors * kernel.resident_blocks;
+}
+
 // How many keys one row tile sees, at the most.
 int keys_per_tile(const Problem& problem, const Kernel& kernel);
 

@@ -77,11 +77,18 @@ bool have_same_heads(const Kernel& one, const Kernel& other) {
   return one.head_qk == other.head_qk && one.head_v == other.head_v;
 }
 
-// Of a short sequence that would leave much of its tile empty.
-bool packing_saves_tiles(const Params& params) {
-  const int queries = params.problem.q.max_length;
-  return queries > kLongestShortSequence / 2 && queries < kLongestShortSequence &&
-         ceil_div(queries * params.group, kLongestShortSequence) < 0.9 * params.group;
+// A short decoding kernel, against the forward that would give each head a tile of its own.
+bool packing_pays(const Kernel& kernel, const Params& params) {
+  const Problem& problem = params.problem;
+  const int queries = problem.q.max_length, keys = problem.kv.max_length;
+  if (queries >= kLongestShortSequence) return false;
+  const int rows = queries * params.group;
+  const bool is_one_warp = kernel.rows <= kMaxDecodeQueries;
+  const bool suits_keys =
+      is_one_warp ? keys <= kernel.columns : keys < kFewestHopperKeys && rows > kMaxDecodeQueries;
+  const bool fits_half_tile = larger(queries, keys) <= kLongestShortSequence / 2;
+  const int unpacked_rows = params.group * kLongestShortSequence / (fits_half_tile ? 2 : 1);
+  return suits_keys && round_up(rows, kernel.rows) < (is_one_warp ? 0.8 : 0.9) * unpacked_rows;
 }
 
 // A block of sm80/decode.cuh is so large that only two fit a multiprocessor. So unless all of them
@@ -93,14 +100,18 @@ bool joining_pays(const Kernel& kernel, const Target& target, const Params& para
          row_tiles(target, params, kernel) <= 2 * target.multiprocessors;
 }
 
-// Blocks of one warp are slow to finish, so they pay only if all of them run at once and the large
-// ones would not. Batch invariance rules the large ones out.
+// Blocks of one warp are slow to finish, so they pay only if all of them run at once, and either
+// the large ones would not or the keys are very many. Batch invariance rules the large ones out.
 bool streaming_pays(const Kernel& kernel, const Target& target, const Params& params) {
   const double per_multiprocessor =
       1.0 * row_tiles(target, params, kernel) / target.multiprocessors;
   if (!target.long_rows) return false;
   if (params.problem.batch_invariant) return per_multiprocessor > 1;
-  return per_multiprocessor > 2 && per_multiprocessor <= target.shared_limit / kernel.shared_bytes;
+  constexpr int kManyElements = 1 << 21;
+  const int64_t keys = keys_per_tile(params.problem, kernel);
+  const int fewest = keys * (kernel.head_qk + kernel.head_v) >= kManyElements ? 1 : 2;
+  return per_multiprocessor > fewest &&
+         per_multiprocessor <= target.shared_limit / kernel.shared_bytes;
 }
 
 bool suits_lengths(const Kernel& kernel, const Target& target, const Params& params) {
@@ -110,9 +121,7 @@ bool suits_lengths(const Kernel& kernel, const Target& target, const Params& par
   if (kernel.joins_parts) return joining_pays(kernel, target, params);
   if (kernel.lengths == Lengths::kAny) return true;
   if (kernel.lengths == Lengths::kLong) return streaming_pays(kernel, target, params);
-  if (kernel.pass == Pass::kDecode && kernel.rows > kMaxDecodeQueries &&
-      !packing_saves_tiles(params))
-    return false;
+  if (kernel.pass == Pass::kDecode) return packing_pays(kernel, params);
   if (kernel.pass != Pass::kWholeBackward) {
     return problem.q.max_length <= kernel.rows && problem.kv.max_length <= kernel.columns;
   }
@@ -129,13 +138,14 @@ bool keeps_rows_invariant(const Kernel& kernel, const Problem& problem) {
 
 bool keeps_promises(const Kernel& kernel, const Params& params) {
   const Problem& problem = params.problem;
+  if (is_precise(problem) && !kernel.may_be_precise) return false;
   if (is_forward(kernel.pass)) {
     return !problem.batch_invariant || problem.dtype == DType::kFloat32 ||
            keeps_rows_invariant(kernel, problem);
   }
   // dq is corrected after a single pass, when only a range can tell which keys a query saw.
   const bool hides_keys = params.features & ~(kAlibi | kDropout);
-  return !is_precise(problem) || (kernel.may_be_precise && !(sums_dq(kernel.pass) && hides_keys));
+  return !(is_precise(problem) && sums_dq(kernel.pass) && hides_keys);
 }
 
 // Among the kernels with the smallest heads that can run the problem.
@@ -164,9 +174,16 @@ CatalogueEntry* best_that_fits(const Call& call, const Params& params, Pass pass
 CatalogueEntry* hopper_decoding_kernel(const Call& call, const Params& params) {
   if (family_for(call, params, Pass::kDecode) != Family::kSm90) return nullptr;
   CatalogueEntry* kernel = best_that_fits(call, params, Pass::kDecode, Family::kSm90);
-  if (!kernel || keys_per_tile(params.problem, *kernel) < kFewestHopperKeys) return nullptr;
+  if (!kernel) return nullptr;
   const Target& target = call.target;
-  if (int64_t{params.problem.q.max_length} * params.group <= kMaxDecodeQueries) {
+  const int queries = params.problem.q.max_length;
+  const bool has_few_rows = int64_t{queries} * params.group <= kMaxDecodeQueries;
+  // More rows and wide heads give wgmma enough to do on fewer keys.
+  const bool starts_sooner =
+      !has_few_rows && queries < kLongestShortSequence && kernel->head_qk > 64;
+  if (keys_per_tile(params.problem, *kernel) < kFewestHopperKeys / (starts_sooner ? 2 : 1))
+    return nullptr;
+  if (has_few_rows) {
     // So few rows leave wgmma nothing to do. But TMA gathers pages faster, unless they hold e4m3.
     if (params.inputs.page_table && kernel->encoding == Encoding::kWide) return kernel;
     const Kernel* small = best_that_fits(call, params, Pass::kDecode, Family::kSm80);
@@ -174,11 +191,11 @@ CatalogueEntry* hopper_decoding_kernel(const Call& call, const Params& params) {
                                    small->encoding == Encoding::kE4m3Cache);
     return streams && packed_heads(params, *small) == params.group ? nullptr : kernel;
   }
-  if (params.inputs.page_table) return kernel;
+  if (params.inputs.page_table || queries <= kMaxDecodeQueries) return kernel;
   const Kernel* ordinary = best_that_fits(call, params, Pass::kForward, Family::kSm90);
   // The model is too rough to leave the ordinary forward for a small gain.
   const bool pays =
-      estimated_time(target, params, *kernel) < 0.85 * estimated_time(target, params, *ordinary);
+      estimated_time(target, params, *kernel) < 0.97 * estimated_time(target, params, *ordinary);
   return pays ? kernel : nullptr;
 }
 
@@ -237,9 +254,8 @@ CatalogueEntry* find_decoding_kernel(const Call& call, const Params& params) {
     return nullptr;
   }
   const int queries = params.problem.q.max_length;
-  const int rows = queries * params.group;
-  const bool are_few = queries <= kMaxDecodeQueries && rows <= kMaxDecodeRows;
-  if (!are_few && !packing_saves_tiles(params)) return nullptr;
+  if (queries >= kLongestShortSequence) return nullptr;
+  const bool are_few = queries <= kMaxDecodeQueries && queries * params.group <= kMaxDecodeRows;
   CatalogueEntry* kernel = best_that_fits(call, params, Pass::kDecode, Family::kSm80);
   if (!kernel || packed_heads(params, *kernel) != params.group) return nullptr;
   return are_few || kernel->lengths == Lengths::kShort ? kernel : nullptr;
@@ -266,7 +282,7 @@ void launch_kernel(const Call& call, Params& params, CatalogueEntry& kernel, int
   if (params.inputs.page_table) {
     params.page_box_rows = std::gcd(params.inputs.k.size[1], kernel.columns);
   }
-  launch(smaller<int64_t>(works, call.target.multiprocessors), 1,
+  launch(smaller<int64_t>(works, most_blocks(call.target, kernel)), 1,
          sm90::encode_tensor_maps(params, kernel));
 }
 

@@ -27,7 +27,7 @@ struct Kernel {
   int head_qk, head_v;  // the largest that it takes
   int rows, columns;
   int threads, shared_bytes;
-  int bias_stages;
+  int bias_stages, resident_blocks;
   bool stores_by_tma, folds_statistics, joins_parts, may_be_precise;
   Lengths lengths;
   float pace;  // its speed on whole tiles, as a fraction of the best kernel's for its pass

@@ -82,6 +82,15 @@ struct GradientSums {
   TE_HOST_DEVICE float* strip_at(int part, int64_t row, int column = 0) const {
     return values + (part * rows.count + row) * width + kStripRows * column;
   }
+  TE_HOST_DEVICE int64_t strip_number(int part, int64_t row) const {
+    return (part * rows.count + row) / kStripRows;
+  }
+};
+
+// How far a one-pass backward has got with dq. See sm90/dq_rounder.cuh.
+struct DqProgress {
+  int* finished_works = nullptr;  // [batch, key heads]
+  bool* is_rounded = nullptr;     // for each strip of the sums
 };
 
 // Unnormalised results of each part of a split key range, as [storage row, head, split]. The maxima
@@ -111,13 +120,14 @@ struct Schedule {
   int cluster_size = 1;    // those works, if they join their own parts
   int max_works = 0;
 
-  // Heads run in sections whose columns fit the L2 cache; inside one, long tiles come first.
+  // Heads run in sections whose columns fit the L2 cache; inside one, long tiles come first. The
+  // section with fewer heads comes first, since at the end nothing would run beside its long tiles.
   int cached_columns = 0, min_section_works = 0, sharing_heads = 1;
   bool last_tile_first = false, batch_fastest = false;
 
   // When all sequences are alike, a section may span batch entries.
   int tiles = 0;
-  Divisor section_works, section_heads, last_section_heads;
+  Divisor section_works, section_heads, first_section_heads;
   Divisor fastest_axis;  // the heads of a batch entry, or the reverse
 
   const int* order = nullptr;  // of a block mask's tiles; see tile/mask_order.cuh
@@ -153,6 +163,7 @@ struct Params {
   QueryScratch queries;
   GradientSums dq_sums, dk_sums, dv_sums;
   float* dq_remainders = nullptr;  // of a precise backward in one pass, with the rows of dq_sums
+  DqProgress dq_progress;
   SplitScratch parts;
   Schedule schedule;
   const ScoreArguments* score_on_host = nullptr;

@@ -62,15 +62,28 @@ GradientSums allocate_sums(const Call& call, const Problem& problem, const Exten
                            const Tensor& gradient, int parts) {
   const ScratchRows rows = ScratchRows::of(extent, problem.batch, GradientSums::kStripRows);
   const int heads = gradient.size[2], width = gradient.size[3];
-  const int64_t count = rows.count * heads * parts * width;
-  return {parts == 1 ? call.allocate_zeros<float>(count) : call.allocate<float>(count), rows, width,
-          parts};
+  return {call.allocate<float>(rows.count * heads * parts * width), rows, width, parts};
 }
 
 void allocate_key_sums(const Call& call, Params& params, int parts) {
   const Problem& problem = params.problem;
   params.dk_sums = allocate_sums(call, problem, problem.kv, params.gradients.dk, parts);
   params.dv_sums = allocate_sums(call, problem, problem.kv, params.gradients.dv, parts);
+}
+
+void prepare_sums_of_one_pass(const Call& call, Params& params) {
+  const Problem& problem = params.problem;
+  params.schedule = schedule_queries(call, params);
+  prepare_schedule(call, params, {{params.gradients.dq}});
+  const int64_t rows =
+      ScratchRows::of(problem.q, problem.batch, GradientSums::kStripRows).count * problem.heads;
+  if (is_precise(problem)) params.dq_remainders = call.allocate<float>(rows);
+
+  params.dq_sums = allocate_sums(call, problem, problem.q, params.gradients.dq, 1);
+  params.dq_progress = {call.allocate<int>(int64_t{problem.batch} * problem.kv_heads),
+                        call.allocate<bool>(rows / GradientSums::kStripRows)};
+  if (call.target.key_parts > 1) allocate_key_sums(call, params, 1);
+  prepare_one_pass(call, params, params.dq_sums.values);
 }
 
 void run_kernel(const Call& call, Params& params, CatalogueEntry& kernel,
@@ -111,13 +124,7 @@ void run_matrix_passes(const Call& call, Params& params) {
   CatalogueEntry& kernel = choose_key_pass(call, params);
   params.queries = allocate_statistics(call, problem, kernel);
   if (sums_dq(kernel.pass)) {
-    params.dq_sums = allocate_sums(call, problem, problem.q, params.gradients.dq, 1);
-    if (is_precise(problem))
-      params.dq_remainders = call.allocate<float>(params.dq_sums.rows.count * problem.heads);
-    if (key_parts > 1) allocate_key_sums(call, params, 1);
-    params.schedule = schedule_queries(call, params);
-    prepare_schedule(call, params, {{params.gradients.dq}});
-    prepare_one_pass(call, params);
+    prepare_sums_of_one_pass(call, params);
   } else if (kernel.pass != Pass::kWholeBackward) {
     run_kernel(call, params, require_kernel(call, params, Pass::kDq), {{params.gradients.dq}});
     if (key_parts > 1) allocate_key_sums(call, params, key_parts);

@@ -56,7 +56,7 @@ void set_sections(const Problem& problem, int heads, Schedule& schedule) {
   const int all_heads = schedule.heads * problem.batch;
   schedule.section_heads = heads;
   schedule.section_works = heads * schedule.tiles;
-  schedule.last_section_heads = larger(all_heads % heads, 1);
+  schedule.first_section_heads = larger(all_heads - 1, 0) % heads + 1;
   schedule.fastest_axis = schedule.batch_fastest ? problem.batch : int{schedule.heads};
 }
 
@@ -65,7 +65,9 @@ void set_sections(const Problem& problem, int heads, Schedule& schedule) {
 // a fixed stride balances them.
 bool needs_counter(const Target& target, const Params& params, const Kernel& kernel,
                    const Schedule& schedule, bool uneven) {
-  if (kernel.family != Family::kSm90 || schedule.max_works <= target.multiprocessors) return false;
+  if (kernel.family != Family::kSm90 || schedule.max_works <= most_blocks(target, kernel)) {
+    return false;
+  }
   const bool is_one_run = schedule.section_works >= schedule.max_works &&
                           !is_ragged(params.inputs.kv_rows) && !params.mask;
   const double brief_microseconds = !uneven || is_one_run ? 70 : 15;
@@ -97,7 +99,7 @@ void order_works(const Call& call, const Params& params, const Kernel& kernel, S
       schedule.heads_per_work;
   if (uneven) {
     schedule.cached_columns = kCacheBytes / column_bytes;
-    schedule.min_section_works = kMinSectionWaves * call.target.multiprocessors;
+    schedule.min_section_works = kMinSectionWaves * most_blocks(call.target, kernel);
   }
   if (kernel.pass == Pass::kDecode && schedule.tiles <= 1) schedule.sharing_heads = schedule.heads;
 

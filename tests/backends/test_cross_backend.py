@@ -22,6 +22,7 @@ from harness.draw import (
     WIDE_HEAD_SIZES,
     draw_case,
     draw_long_keys,
+    draw_many_heads,
     draw_short,
 )
 from harness.verdict import refusal, report
@@ -119,6 +120,12 @@ def test_head_size(target, dtypes, count, size):
 @on_own_backends
 def test_short_sequences_with_grouped_heads(target, dtypes, count):
     check_drawn(target, "short", 6 * count, lambda random: draw_short(random, ANY_SIZE, dtypes))
+
+
+@pytest.mark.parametrize("size", [32, 48, 64, 80, 96, 128])
+@targets.on([targets.SM90])
+def test_enough_heads_for_every_tile(target, size):
+    check_drawn(target, f"many {size}", 24, lambda rng: draw_many_heads(rng, [(size, size)], HALF))
 
 
 @pytest.mark.parametrize("paged", [False, True], ids=["unpaged", "paged"])

@@ -26,6 +26,7 @@ from harness.draw import (
     WIDE_HEAD_SIZES,
     draw_case,
     draw_long_keys,
+    draw_many_heads,
     draw_short,
 )
 from te_attn._core import extension
@@ -42,6 +43,7 @@ DRAWS = {
     "plain": lambda random: draw_case(random, SIZES, HALF, False, 300),
     "featured": lambda random: draw_case(random, SIZES, HALF, True, 300),
     "short": lambda random: draw_short(random, SIZES, HALF),
+    "many heads": lambda random: draw_many_heads(random, SIZES, HALF),
     "long keys": lambda random: draw_long_keys(random, SIZES, HALF, False, 2**17),
     "paged": lambda random: draw_long_keys(random, SIZES, HALF, True, 2**17),
     "wide": lambda random: draw_case(random, WIDE_HEAD_SIZES, HALF, True, 300),

@@ -1,6 +1,8 @@
 """Leaks between sequences, races, and scheduling: the faults that tiled kernels are prone to."""
 
 import gc
+from dataclasses import replace
+from itertools import product
 from random import Random
 
 import pytest
@@ -10,6 +12,7 @@ import te_attn
 from harness import Call, Case, check, make_data, packed, run, targets, watchdog
 from harness.draw import HEAD_SIZES
 from harness.error_rule import violations
+from harness.switches import precise
 from harness.verdict import report
 
 TUNED = {name: HEAD_SIZES[name][0] for name in ("d64", "d128", "d192", "d256")}
@@ -153,6 +156,40 @@ def test_scores_that_jump_between_tiles(target, step, dtype):
         check(case, target, data)
 
 
+@pytest.mark.parametrize("head", [32, 64, 128])
+@pytest.mark.parametrize("level", [-300.0, -30.0, 0.0, 30.0, 3000.0])
+@targets.on([targets.SM90])
+def test_a_block_that_turns_to_screening_keeps_the_bits(target, level, head):
+    """Its first work bets on the maxima and loses. Screening treats negative scores apart."""
+    target.require()
+    one = Case(1536, 1536, 1, 1, 1, head, head, scale=0.125, train=False)
+    data = make_data(one, target.device)
+    data.q.mul_(6)
+    data.q[..., 0], data.k[..., 0] = 8, level
+    copies = {name: getattr(data, name).repeat(1, 1, 99, 1) for name in "qkv"}
+    out = run(one.but(heads=99, kv_heads=99), target, replace(data, **copies))["out"]
+    assert torch.equal(out, out[:, :, :1].expand_as(out))
+    assert not violations(one, data, {"out": out[:, :, :1]})
+
+
+@pytest.mark.parametrize("head", [24, 64, 88, 128])
+@pytest.mark.parametrize("switch", [lambda target: target, precise], ids=["default", "precise"])
+@targets.on([targets.SM90])
+def test_dq_is_rounded_while_later_heads_run(target, switch, head, much_gpu_memory):
+    dense = Case(390, 390, 12, 16, 16, head, head, backward="one_pass")
+    lengths = [700, 0, 17, 333, 1, 512, 64, 600]
+    thd = packed(lengths, lengths[::-1], "padding", heads=32, kv_heads=8, backward="one_pass")
+    cases = [dense, dense.but(kv_heads=2, mask_type="causal"), thd.but(head_qk=head, head_v=head)]
+    check(cases, switch(target))
+
+
+@targets.on(targets.FLASH_FAMILIES)
+def test_heads_that_do_not_fill_their_sections(target, much_gpu_memory):
+    sizes = {"heads": 61, "kv_heads": 61, "head_qk": 128, "head_v": 128}
+    check([Case(1100, 1100, 1, mask_type="causal", **sizes), packed([1100], **sizes)], target)
+    torch.cuda.empty_cache()
+
+
 @tuned_sizes
 @targets.on(targets.FLASH_FAMILIES)
 def test_long_sequences(target, sizes):
@@ -259,6 +296,32 @@ def test_memcheck_of_wide_heads_float32_and_decoding(target):
         step.but(heads=70, head_qk=576, head_v=512, values_in_keys=True),
     ]
     assert_finite(cases, target)
+
+
+def short_tile_cases():
+    """Between them, these run each forward tile that is meant for short or packed rows."""
+    lengths = {32: (72, 109), 48: (109,), 64: (94, 171), 96: (67, 257), 128: (69, 137, 275)}
+    forward = Case(0, 0, 12, 16, 16, lse=True, train=False)
+    cases = [
+        forward.but(seq_q=length, seq_kv=length, head_qk=head, head_v=head, mask_type=mask_type)
+        for head, mask_type in product(lengths, ("no_mask", "causal"))
+        for length in lengths[head]
+    ]
+    packing = forward.but(seq_q=11, seq_kv=900, heads=64, kv_heads=4, batch=33)
+    packings = [packing, *(packing.but(seq_kv=keys, batch=2) for keys in (11, 27, 60))]
+    return cases + [each.but(head_qk=d, head_v=d) for each in packings for d in (32, 64, 128)]
+
+
+@targets.on([targets.SM90])
+def test_tiles_for_short_rows(target):
+    check(short_tile_cases(), target)
+
+
+@targets.on([targets.SM90])
+def test_memcheck_of_a_full_gpu(target):
+    rounds_dq = Case(300, 300, 9, 16, 8, backward="one_pass")
+    screens = Case(1536, 1536, 1, 40, 40, values="peaked", train=False)
+    assert_finite([*short_tile_cases(), rounds_dq, screens], target)
 
 
 def assert_finite(cases, target):

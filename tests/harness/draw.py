@@ -33,7 +33,7 @@ FLOAT32_HEAD_SIZES = [
 HEADS = [(1, 1), (2, 2), (2, 1), (3, 3), (3, 1), (4, 2), (6, 2), (8, 1)]
 GROUPED_HEADS = [(2, 1), (3, 1), (4, 2), (6, 2), (7, 1), (8, 1), (8, 2), (16, 1), (16, 4)]
 VALUES = ["normal"] * 3 + ["peaked", "large", "common_key"]
-TILE_SIZES = [16, 64, 80, 96, 128, 128, 176, 192, 256]
+TILE_SIZES = [16, 48, 64, 80, 96, 128, 128, 176, 192, 256]
 MASK_TYPES = ["no_mask", "causal", "causal_bottom_right"]
 PADDING_MASK_TYPES = ["padding", "padding_causal", "padding_causal_bottom_right"]
 BROADCASTS = ["bhqk", "1hqk", "b1qk", "11qk"] * 3 + [
@@ -56,6 +56,16 @@ def draw_short(random, head_sizes, dtypes):
     features = _draw_features(random) if _chance(random, 40) else set()
     case = Case(seq_q, seq_kv, *sizes, dtype=random.choice(dtypes))
     return _draw_rest(random, case, features, keep_groups=True)
+
+
+def draw_many_heads(random, head_sizes, dtypes):
+    """Enough work to fill a GPU, so that the tile which fits the lengths best is the one chosen."""
+    seq_kv = random.randint(49, random.choice([130, 260, 420]))
+    seq_q = random.randint(1, seq_kv) if _chance(random, 30) else seq_kv
+    kv_heads, group = random.choice([(24, 1), (32, 1), (8, 4), (3, 7), (2, 16)])
+    batch = min(2**23 // (kv_heads * group * max(seq_q, 64) * seq_kv) + 2, 16)
+    case = Case(seq_q, seq_kv, batch, kv_heads * group, kv_heads, *random.choice(head_sizes))
+    return _draw_rest(random, case.but(dtype=random.choice(dtypes)), set(), keep_groups=True)
 
 
 def draw_long_keys(random, head_sizes, dtypes, paged, most_scores=2**24):

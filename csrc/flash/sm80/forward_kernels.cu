@@ -39,6 +39,9 @@ bool add_all() {
     constexpr int kWarpsPerSm = kHead == 32 ? 24 : kHead == 64 ? 16 : 12;
     add<Plain, kForward, 2, 1, 32, kWarpsPerSm / 2, Lengths::kShort>();
     add<Plain, kForward, 4, 1, 64, kWarpsPerSm / 4, Lengths::kShort>();
+    add<Plain, Pass::kDecode, 1, 1, 16, kWarpsPerSm, Lengths::kShort>();
+    add<Plain, Pass::kDecode, 1, 1, 32, kHead == 128 ? 8 : kWarpsPerSm, Lengths::kShort>();
+    add<Plain, Pass::kDecode, 4, 1, 64, kWarpsPerSm / 4, Lengths::kShort>();
     using Biased = std::conditional_t<kHead == 32, Only<kBias>, With<kBias>>;
     add<Biased, kForward, 2, 1, 32, kWarpsPerSm / 2, Lengths::kShort>();
     add<Biased, kForward, 4, 1, 64, kWarpsPerSm / 4, Lengths::kShort>();
@@ -63,8 +66,6 @@ bool add_all() {
     add<Plain, Pass::kDecode, 1, 1, 128, 3, Lengths::kLong>();
     add_decoding<Plain>();
     add_decoding<General>();
-    add<Plain, Pass::kDecode, 1, 1, 32, kHead == 64 ? 16 : 8, Lengths::kShort>();
-    add<Plain, Pass::kDecode, 4, 1, 64, kHead == 64 ? 4 : 3, Lengths::kShort>();
   }
   if constexpr (kHead >= 64) add<General, Pass::kDecode, 1, 1, 32, 8>();
   return true;

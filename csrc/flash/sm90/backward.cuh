@@ -59,7 +59,7 @@ class BackwardConsumer : public Consumer<Config> {
       second_gradient_ = {};
       row_sums_ = {};
 
-      // One pass has no registers for a copy.
+      // One pass has no registers for a copy of the reach, nor beside a rounder for the rows.
       const Reach copy = Base::reach_of(work);
       const Reach& reach = Config::kSumsDq ? work.reach[group()] : copy;
       const int heads = kTransposed ? params_.schedule.heads_per_work : 1;
@@ -70,7 +70,8 @@ class BackwardConsumer : public Consumer<Config> {
           if (!Config::kSumsDq && walk.is_hidden(reach)) {
             skip_step();
           } else {
-            step({params_, work, rows, walk.column(), walk.needs_mask(reach)});
+            step({params_, work, Config::kRoundsDq ? rows_of(work, head) : rows, walk.column(),
+                  walk.needs_mask(reach)});
           }
         }
       }

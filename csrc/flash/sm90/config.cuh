@@ -14,6 +14,14 @@ struct Stages {
   static constexpr int kHeldStages = kHeld, kFirstStages = kFirst, kSecondStages = kSecond;
   static constexpr int kBiasStages = kBias;
   static constexpr bool kMayFold = true;
+  static constexpr int kResidentBlocks = 1;
+};
+
+// The same buffers, for each of several blocks on a multiprocessor. On short sequences a warp
+// mostly waits for its own last instruction, and other blocks fill those gaps.
+template <int kBlocks, typename Buffers>
+struct Resident : Buffers {
+  static constexpr int kResidentBlocks = kBlocks;
 };
 
 // The same buffers, with plain statistics: folded ones are twice the size, and do not pay on short
@@ -29,7 +37,7 @@ struct Config : TileConfig<HeadSizes, Features, kPass, kGroupRows * kGroupCount,
                 Buffers {
   static constexpr int kGroups = kGroupCount, kThreads = (kGroups + 1) * kGroupThreads;
   static constexpr int kConsumerWarps = kGroups * kGroupWarps;
-  using Buffers::kBiasStages;
+  using Buffers::kBiasStages, Buffers::kResidentBlocks;
   static constexpr bool kCanStageBias = Buffers::kBiasStages > 0;
   // A result replaces the held operand, and the producer writes it out. With one buffer the next
   // load would wait for that, so the consumers write their results themselves.
@@ -38,10 +46,12 @@ struct Config : TileConfig<HeadSizes, Features, kPass, kGroupRows * kGroupCount,
   static constexpr bool kFoldsStatistics =
       rows_are_keys(kPass) && !(Features::kServed & ~kMasks) && Buffers::kMayFold;
   // To sum dq precisely takes a little more shared memory, which a second held buffer would leave
-  // no room for.
+  // no room for. Some forwards have no registers to spare.
   static constexpr bool kMayBePrecise =
-      !sums_dq(kPass) ||
-      ((Buffers::kHeldStages == 1 || HeadSizes::kHeadQk < 64) && !Features::may_have(kBias));
+      sums_dq(kPass)
+          ? (Buffers::kHeldStages == 1 || HeadSizes::kHeadQk < 64) && !Features::may_have(kBias)
+          : !(kResidentBlocks > 1 && HeadSizes::kHeadQk == 64) &&
+                !(kGroups == 3 && HeadSizes::kHeadQk == 128);
   // Whether a precise kernel has the tensor cores sum what was rounded, and so spares the softmax.
   static constexpr bool kHasOnes =
       sums_dq(kPass)
@@ -56,17 +66,18 @@ struct Config : TileConfig<HeadSizes, Features, kPass, kGroupRows * kGroupCount,
   // Whether the forward's softmax skips the maxima. At the largest head size it is hidden anyway.
   static constexpr bool kSkipsRowMax =
       !Features::may_have(kRare) && (HeadSizes::kHeadV < 256 || Features::kRequired);
+  // Whether a producer warp rounds dq. A feature or plain statistics leave it no registers.
+  static constexpr bool kRoundsDq = sums_dq(kPass) && !Features::kServed && kFoldsStatistics;
   // Offered 240, ptxas loads so far ahead in the widest one-pass tile that it spills. A decoding
   // kernel's producer has more addresses to work out.
-  static constexpr bool kSparesRegisters =
-      (sums_dq(kPass) && kColumns > 64) || (kPass == Pass::kDecode && HeadSizes::kHeadV < 256);
-  static constexpr int kConsumerRegisters = kGroups == 4       ? 112
-                                            : kGroups == 3     ? 160
-                                            : kSparesRegisters ? 232
-                                                               : 240;
-  // What is left of those that the block was started with.
-  static constexpr int kProducerRegisters =
-      512 / (kGroups + 1) / 8 * 8 * (kGroups + 1) - kGroups * kConsumerRegisters;
+  static constexpr bool kSparesRegisters = kRoundsDq || (sums_dq(kPass) && kColumns > 64) ||
+                                           (kPass == Pass::kDecode && HeadSizes::kHeadV < 256);
+  // A block starts with this many for one thread of each warpgroup, and then shares them out.
+  static constexpr int kRegisters = 512 / kResidentBlocks / (kGroups + 1) / 8 * 8 * (kGroups + 1);
+  static constexpr int kFewestProducerRegisters = 24;
+  static constexpr int kConsumerRegisters = smaller(
+      (kRegisters - kFewestProducerRegisters) / kGroups / 8 * 8, kSparesRegisters ? 232 : 240);
+  static constexpr int kProducerRegisters = kRegisters - kGroups * kConsumerRegisters;
 
   // What being ready for features that a problem may not have does to a kernel's speed.
   static constexpr float kFeaturePace = Features::may_have(kRare)    ? 0.6f

@@ -10,6 +10,14 @@
 
 namespace te_attn::flash::sm90 {
 
+// Most steps raise no row's maximum, and tile/softmax.cuh has two quick ways to make sure of that.
+enum class Step {
+  kOpening,    // a work's first, which finds the maxima
+  kOrdinary,   // bets on the old ones, if the kernel skips the maxima at all
+  kScreening,  // compares the scores with them first
+  kIdle,       // the group sees nothing in this work, but must keep taking its turns
+};
+
 template <typename Config>
 class ForwardConsumer : public Consumer<Config> {
   using Base = Consumer<Config>;
@@ -44,6 +52,12 @@ class ForwardConsumer : public Consumer<Config> {
       Config::kRows != Config::kColumns || Config::kPass == Pass::kDecode || Config::kWidensKeys;
   // While the next scores are awaited, the release's fence costs nothing. Dropout uses that time.
   static constexpr bool kReleasesBiasLate = !Config::may_have(kDropout);
+  static constexpr bool kMayScreen = OnlineSoftmax<Config>::kMayScreen;
+  // In these tiles a bet that is won takes 3% less, so a block screens only once it has lost some.
+  // Each kind of step has its own loop, since ptxas schedules either worse beside the other.
+  static constexpr bool kBetsFirst =
+      Config::kPass == Pass::kForward && Config::kRows * Config::kColumns >= 128 * 128 &&
+      (Config::kHeadQk == 48 || Config::kHeadQk == 64 || Config::kHeadQk == 128);
   static constexpr bool kSumsByProduct = Config::kPrecise && Config::kHasOnes;
 
  public:
@@ -59,23 +73,17 @@ class ForwardConsumer : public Consumer<Config> {
       const RowDescales<Config> descales(params_, work, rows);
       shared_.held_ring[group()].wait(item_);
       reach_ = Base::reach_of(work);
-      step<true>(work, rows, descales, walk.at_least_one_tile(), probs_, probs_);
+      const bool screens = kMayScreen && (!kBetsFirst || warp_uniform(work.is_spread_widely));
+      step<Step::kOpening>(work, rows, descales, walk.at_least_one_tile(), probs_, probs_);
       if (kSkipsFirstTile && !kSkipsLaterTiles && reach_.any.empty()) {
-        while (!walk.done()) step<false, true>(work, rows, descales, walk, probs_, probs_);
+        while (!walk.done()) step<Step::kIdle>(work, rows, descales, walk, probs_, probs_);
       }
-      while (!walk.done()) {
-        if constexpr (kAlternates) {
-          Probs probs;
-          step<false>(work, rows, descales, walk, probs_, probs);
-          if (walk.done()) {
-            probs_ = distinct_copy(probs);
-            break;
-          }
-          step<false>(work, rows, descales, walk, probs, probs_);
-        } else {
-          step<false>(work, rows, descales, walk, probs_, probs_);
+      if constexpr (kMayScreen) {
+        while (screens && !walk.done()) {
+          step<Step::kScreening>(work, rows, descales, walk, probs_, probs_);
         }
       }
+      if constexpr (!kMayScreen || kBetsFirst) take_ordinary_steps(work, rows, descales, walk);
     }
     if (item_ == 0) return;
     turns_.wait();
@@ -86,13 +94,33 @@ class ForwardConsumer : public Consumer<Config> {
   }
 
  private:
-  // An idle group sees nothing in this work, but must keep taking its turns.
-  template <bool kOpensWork, bool kIsIdle = false>
+  TE_DEVICE void take_ordinary_steps(const Work& work, const LaneRows& rows,
+                                     const RowDescales<Config>& descales, TileWalk<Config>& walk) {
+    while (!walk.done()) {
+      if constexpr (kAlternates) {
+        Probs probs;
+        step<Step::kOrdinary>(work, rows, descales, walk, probs_, probs);
+        if (walk.done()) {
+          probs_ = distinct_copy(probs);
+          break;
+        }
+        step<Step::kOrdinary>(work, rows, descales, walk, probs, probs_);
+      } else {
+        step<Step::kOrdinary>(work, rows, descales, walk, probs_, probs_);
+      }
+    }
+  }
+
+  template <Step kStep>
   TE_DEVICE void step(const Work& work, const LaneRows& rows, const RowDescales<Config>& descales,
                       TileWalk<Config>& walk, Probs& previous_probs, Probs& next_probs) {
+    constexpr bool kOpensWork = kStep == Step::kOpening, kScreens = kStep == Step::kScreening;
+    constexpr bool kSoftmaxOverlaps = kOverlapsValues && !kScreens;
+    constexpr bool kMaxOverlaps = kMaxOverlapsValues || kScreens;
     const ScoreTile tile{params_, work, rows, walk.column(), walk.needs_mask(reach_)};
     const bool is_hidden =
-        kIsIdle || ((kOpensWork ? kSkipsFirstTile : kSkipsLaterTiles) && walk.is_hidden(reach_));
+        kStep == Step::kIdle ||
+        ((kOpensWork ? kSkipsFirstTile : kSkipsLaterTiles) && walk.is_hidden(reach_));
     walk.advance();
     // The block's very first step multiplies no real values, and its result is dropped.
     const bool has_previous = !kOpensWork || item_ > 0;
@@ -117,9 +145,9 @@ class ForwardConsumer : public Consumer<Config> {
       await_values(), pin(previous_probs);
       if (has_previous) shared_.second_ring.release(tile_ - 1);
     };
-    if (!kOverlapsValues && !kMaxOverlapsValues) finish_values();
+    if (!kSoftmaxOverlaps && !kMaxOverlaps) finish_values();
     const auto make_room = [&] {
-      if (kMaxOverlapsValues) finish_values();
+      if (kMaxOverlaps) finish_values();
     };
 
     const OnlineSoftmax<Config> previous_softmax = softmax_;
@@ -129,6 +157,9 @@ class ForwardConsumer : public Consumer<Config> {
     if (is_hidden) {
       make_room();
       probs = {};
+    } else if constexpr (kScreens) {
+      Scores scores = product.descaled();
+      moved = softmax_.update_after_screening(tile, *this, kept, scores, probs, make_room);
     } else if constexpr (kFoldsDescales && !kOpensWork) {
       moved = tile.needs_mask || !softmax_.try_stale_max(params_.constants, product, probs);
       if (moved) {
@@ -145,11 +176,16 @@ class ForwardConsumer : public Consumer<Config> {
     if (!kReleasesBiasLate) Base::release_bias(tile_);
     if (kReleasesKeysLate) shared_.first_ring.release(tile_);
 
-    if (kOverlapsValues) finish_values(), pin(probs);
-    next_probs = kOverlapsValues && &next_probs == &previous_probs ? distinct_copy(probs) : probs;
+    if (kSoftmaxOverlaps) finish_values(), pin(probs);
+    next_probs = kSoftmaxOverlaps && &next_probs == &previous_probs ? distinct_copy(probs) : probs;
     if (!kOpensWork) {
-      if (moved) softmax_.rescale(out_);
-      if (kSumsByProduct && moved) softmax_.rescale(row_sums_);
+      if (moved) {
+        softmax_.template rescale<kScreens>(out_);
+        if (kSumsByProduct) softmax_.template rescale<kScreens>(row_sums_);
+        if (kMayScreen && !kScreens && softmax_.has_stopped_betting()) {
+          shared_.works.report_wide_spread();
+        }
+      }
     } else if (has_previous) {
       store_previous_work(previous_softmax);
     }
@@ -208,7 +244,7 @@ class ForwardConsumer : public Consumer<Config> {
 };
 
 template <typename Config>
-__global__ void __launch_bounds__(Config::kThreads, 1)
+__global__ void __launch_bounds__(Config::kThreads, Config::kResidentBlocks)
     forward_kernel(const __grid_constant__ Params params, const __grid_constant__ TensorMaps maps) {
   run_block<Config, ForwardConsumer<Config>>(params, maps);
 }

@@ -2,6 +2,7 @@
 // another's buffer.
 #pragma once
 
+#include "flash/sm90/dq_rounder.cuh"
 #include "flash/sm90/staged_bias.cuh"
 #include "flash/sm90/storage.cuh"
 #include "flash/sm90/tma.cuh"
@@ -27,13 +28,20 @@ class Producer {
     if constexpr (Config::kWidensValues) {
       if (warp >= kGroupWarps) return run_widener<Config>(params_, shared_, warp - kGroupWarps);
     }
+    auto& works = shared_.works;
     if (warp == 0) {
-      shared_.works.produce(params_);
+      if constexpr (Config::kRoundsDq) {
+        run_held([&](auto visit) { works.produce(params_, visit); });
+      } else {
+        works.produce(params_, [](const Work&, uint32_t) {});
+      }
     } else if (warp == 1) {
-      if constexpr (kDecodes) {
+      if constexpr (Config::kRoundsDq) {
+        DqRounder<Config>(params_, works).run();
+      } else if constexpr (kDecodes) {
         run_packed_queries();
       } else {
-        run_held();
+        run_held([&](auto visit) { works.for_each(visit); });
       }
     } else if (warp == 2) {
       for_each_tile<true>([&](const Tile& tile) {
@@ -80,12 +88,17 @@ class Producer {
         }
       }
       if (owes_end) works.announce_end();  // a mask hid the last tiles
+      if (!kIsFirstStream && Config::kRoundsDq && elect_one_lane()) {
+        announce_additions(params_, work);
+      }
     });
   }
 
-  TE_DEVICE void run_held() {
+  // `for_each_work` calls its argument with each work and its number.
+  template <typename ForEachWork>
+  TE_DEVICE void run_held(ForEachWork for_each_work) {
     uint32_t count = 0;
-    shared_.works.for_each([&](const Work& work, uint32_t item) {
+    for_each_work([&](const Work& work, uint32_t item) {
       // With one buffer the consumers wait for this load, so it had better come from L2. Among
       // short works, memory sets the pace and a prefetch only adds to its load.
       const bool is_long = work.visited.end - work.visited.begin > kShortWork;

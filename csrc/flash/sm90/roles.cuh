@@ -16,16 +16,18 @@ TE_DEVICE void take_roles(Storage& shared, Produce produce, Consume consume) {
   __syncthreads();
   wait_for_previous_kernel();
 
-  constexpr bool kIsShortOfRegisters = Config::kThreads > 2 * kGroupThreads;
+  constexpr bool kIsShortOfRegisters =
+      Config::kThreads * Config::kResidentBlocks > 2 * kGroupThreads;
   const int warp = warp_uniform(threadIdx.x / 32);
   // A group that widens e4m3 comes last, and has the producer's warp numbers plus four.
   const bool widens = Config::kWidensValues && warp >= kGroupWarps + Config::kConsumerWarps;
-  if (warp < kGroupWarps || widens) {
-    if constexpr (kIsShortOfRegisters) give_up_registers<Config::kProducerRegisters>();
-    produce(widens ? warp - Config::kConsumerWarps : warp);
-  } else {
+  // In this order ptxas puts the producer's code first, which saves a large kernel a microsecond.
+  if (warp >= kGroupWarps && !widens) {
     if constexpr (kIsShortOfRegisters) take_registers<Config::kConsumerRegisters>();
     consume(warp - kGroupWarps);
+  } else {
+    if constexpr (kIsShortOfRegisters) give_up_registers<Config::kProducerRegisters>();
+    produce(widens ? warp - Config::kConsumerWarps : warp);
   }
 }
 

@@ -85,7 +85,9 @@ struct Storage {
   TE_DEVICE static int dq_head_slab(int group) { return kColumns == kSlabColumns ? group : 0; }
 
   TE_DEVICE void init_barriers() {
-    static_assert(sizeof(Storage) <= 227 * 1024, "more shared memory than Hopper has");
+    constexpr int kReservedBytes = 1024;  // by the driver, for each block
+    static_assert((sizeof(Storage) + kReservedBytes) * Config::kResidentBlocks <= 228 * 1024,
+                  "more shared memory than Hopper has");
     works.init();
     if constexpr (Config::kHasOnes && Config::kPrecise)
       ones[0].template init<typename Config::Element>();

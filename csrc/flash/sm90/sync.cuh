@@ -75,6 +75,16 @@ class Barrier {
   uint64_t state_;
 };
 
+// A block that loads a count in global memory sees what the blocks that raised it had written.
+TE_DEVICE void add_releasing(int* count, int amount) {
+  asm volatile("red.release.gpu.global.add.s32 [%0], %1;" ::"l"(count), "r"(amount) : "memory");
+}
+TE_DEVICE int load_acquiring(const int* count) {
+  int value;
+  asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(value) : "l"(count) : "memory");
+  return value;
+}
+
 // Hands kStages buffers back and forth between their writers and their readers. Each side counts
 // the items that it has dealt with; item n lives in buffer stage_of(n).
 template <int kStages>

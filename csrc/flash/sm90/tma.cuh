@@ -107,4 +107,7 @@ TE_DEVICE void await_departures() {
   asm volatile("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;" ::: "memory");
 }
 
+// Waits until those that have departed are in global memory.
+TE_DEVICE void await_arrivals() { asm volatile("cp.async.bulk.wait_group 0;" ::: "memory"); }
+
 }  // namespace te_attn::flash::sm90

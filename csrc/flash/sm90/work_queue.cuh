@@ -11,8 +11,9 @@ template <typename Config>
 class WorkQueue {
  public:
   TE_DEVICE void init() {
-    ring_.init(Config::kThreads / 32 - 1);
+    ring_.init(Config::kThreads / 32 - 1 - Config::kRoundsDq);
     nearly_done_.init(1);
+    has_run_out_ = is_spread_widely_ = false;
   }
 
   TE_DEVICE const Work& at(uint32_t item) const { return works_[ring_.stage_of(item)]; }
@@ -21,6 +22,12 @@ class WorkQueue {
     return at(item);
   }
   TE_DEVICE void release(uint32_t item) { ring_.release(item); }
+
+  // For a warp that takes no works itself.
+  TE_DEVICE bool has_run_out() const { return warp_uniform<int>(has_run_out_); }
+
+  // Of the scores. The works that are described from now on will say so.
+  TE_DEVICE void report_wide_spread() { is_spread_widely_ = true; }
 
   // Calls visit(work, item) for each of this block's works.
   template <typename Visit>
@@ -42,9 +49,11 @@ class WorkQueue {
   }
   TE_DEVICE void announce_end() { nearly_done_.arrive_warp(); }
 
-  // Run by a whole warp. Even the first work comes from the counter, so a block that finds no free
-  // multiprocessor until the end holds nothing up.
-  TE_DEVICE void produce(const Params& params) {
+  // Run by a whole warp, which calls visit(work, item) after it has published each. Even the first
+  // work comes from the counter, so a block that finds no free multiprocessor until the end holds
+  // nothing up.
+  template <typename Visit>
+  TE_DEVICE void produce(const Params& params, Visit visit) {
     int* counter = params.schedule.next_work;
     for (uint32_t item = 0, ends = 0;; ++item) {
       ring_.acquire(item);
@@ -54,19 +63,22 @@ class WorkQueue {
       Work& work = works_[ring_.stage_of(item)];
       describe(params, index, work);
       ring_.publish(item);
-      if (!work.exists()) return;
+      if (!work.exists()) break;
+      visit(work, item);
       if (awaits_end(params, work)) nearly_done_.wait(ends++ % 2);
     }
+    if (Config::kRoundsDq) has_run_out_ = true;
   }
 
  private:
-  TE_DEVICE static void describe(const Params& params, uint32_t index, Work& work) {
+  TE_DEVICE void describe(const Params& params, uint32_t index, Work& work) const {
     const auto on_lanes = [](int count, auto step) {
       if (lane_index() < count) step(lane_index());
       __syncwarp();
     };
     on_lanes(1, [&](int) {
       describe_place<Config>(params, place_of<Config::kHoles>(params, index), work);
+      if (Config::kPass == Pass::kForward) work.is_spread_widely = is_spread_widely_;
     });
     if (!work.exists()) return;
     on_lanes(2, [&](int lane) {
@@ -81,6 +93,8 @@ class WorkQueue {
 
   Ring<kSlots> ring_;
   Barrier nearly_done_;
+  volatile bool has_run_out_;
+  volatile bool is_spread_widely_;
   Work works_[kSlots];
 };
 

@@ -1,5 +1,6 @@
 // What comes before and after the backward kernels that leave gradients in float32.
 #include "flash/support/support.h"
+#include "flash/tile/rounding.cuh"
 #include "flash/tile/row_statistics.cuh"
 
 namespace te_attn::flash {
@@ -10,9 +11,12 @@ constexpr int kWarps = kPreparedQueries / kStripRows, kThreads = 32 * kWarps;
 
 template <typename Element, bool kPrecise = false>
 __global__ void __launch_bounds__(kThreads)
-    prepare_one_pass_kernel(const __grid_constant__ Params params, int* counters) {
+    prepare_one_pass_kernel(const __grid_constant__ Params params, uint4* zeros, int64_t count) {
   wait_for_previous_kernel();
-  if (blockIdx.x == 0 && threadIdx.x < Counters::kCount) counters[threadIdx.x] = 0;
+  const int64_t share = round_up<int64_t>(ceil_div<int64_t>(count, gridDim.x), kThreads);
+  const int64_t begin = blockIdx.x * share, end = smaller(begin + share, count);
+  for (int64_t i = begin + threadIdx.x; i < end; i += kThreads) zeros[i] = {};
+
   const Place place = place_of(params, blockIdx.x);
   if (place.batch < 0) return;
   const int row = place.tile * kPreparedQueries + threadIdx.x / 32 * kStripRows + lane_row();
@@ -34,37 +38,6 @@ TE_DEVICE int sequence_at(const Params& params, bool keys, const ScratchRows& sc
   return low;
 }
 
-template <int kColumns>
-TE_DEVICE Fragment<kColumns> add_parts(const GradientSums& sums, int head, int64_t row,
-                                       int column) {
-  Fragment<kColumns> total = {};
-  for (int part = 0; part < sums.parts; ++part) {
-    const auto* values =
-        reinterpret_cast<const float4*>(sums.strip_at(head * sums.parts + part, row, column));
-    TE_UNROLL
-    for (int i = 0; i < kColumns / 8; ++i) {
-      const float4 value = column + 8 * i < sums.width ? values[32 * i + lane_index()] : float4{};
-      float* into = total.value + 4 * i;
-      into[0] += value.x, into[1] += value.y, into[2] += value.z, into[3] += value.w;
-    }
-  }
-  return total;
-}
-
-template <typename Element, int kColumns>
-TE_DEVICE void recentre(const Params& params, const Side& queries, int batch, int head, int row,
-                        int column, Fragment<kColumns>& dq) {
-  const Side keys = side_of(params, batch, true);
-  const Sequence sequence{queries, keys};
-  const Band band = sequence.keys_of_queries(params.problem);
-  const int diagonal = sequence.diagonal(params.problem);
-  const float* remainders = dq_remainder_of(params, queries, batch, head, row);
-  Centres<Element, kColumns> centres;
-  centres.load(params, keys, params.group.quotient(head),
-               {nearest_key(band, diagonal, row), nearest_key(band, diagonal, row + 8)}, column);
-  centres.subtract_from(dq, {remainders[0], remainders[8]});
-}
-
 // A warp rounds kColumns columns of one strip of one head.
 struct Rounding {
   static constexpr int kColumns = 64;
@@ -83,25 +56,20 @@ struct Rounding {
   TE_DEVICE void run(const Params& params, unsigned warp) const {
     const int column = warp % pieces() * kColumns, head = warp / pieces() % gradient.size[2];
     const int64_t strip = int64_t{warp / pieces() / gradient.size[2]} * kStripRows;
+    if (!keys && params.dq_progress.is_rounded[sums.strip_number(head, strip)]) return;
     const int batch = sequence_at(params, keys, sums.rows, strip);
     const Side side = side_of(params, batch, keys);
     const int64_t first =
         strip - sums.rows.first_of(keys ? params.problem.kv : params.problem.q, batch, side.start);
     if (first < 0 || first >= side.real.end) return;
 
-    const int row = first + lane_row();
-    const auto scale_of = [&](int row) { return side.is_real<true>(row) ? scale : 0; };
-    Fragment<kColumns> total = add_parts<kColumns>(sums, head, strip, column);
+    const StripOfSums<Element, kColumns> piece{
+        params, sums, side, batch, head, static_cast<int>(first), strip};
+    Fragment<kColumns> total = piece.add_parts(sums.parts, column);
     if constexpr (!kIsFloat32<Element>) {
-      if (params.dq_remainders && !keys)
-        recentre<Element>(params, side, batch, head, row, column, total);
+      if (params.dq_remainders && !keys) piece.recentre(total, column);
     }
-    const auto result = to_result<Element>(total, {scale_of(row), scale_of(row + 8)});
-    TE_UNROLL
-    for (int half = 0; half < 2; ++half) {
-      store_row(result, half, side.row_of<Element>(gradient, row + 8 * half, head) + column,
-                row + 8 * half < side.real.end ? gradient.size[3] - column : 0);
-    }
+    piece.template store<true>(total, scale, gradient, column);
   }
 };
 
@@ -124,8 +92,11 @@ __global__ void __launch_bounds__(kThreads)
 
 }  // namespace
 
-void prepare_one_pass(const Call& call, const Params& params) {
+void prepare_one_pass(const Call& call, const Params& params, void* first_cleared) {
+  constexpr int kClearedByBlock = 8192;  // at the most, in words of 16 bytes
   call.counters = {call.allocate<int>(Counters::kCount), Counters::kCount};
+  auto* zeros = static_cast<uint4*>(first_cleared);
+  const int64_t count = call.allocate<uint4>(0) - zeros;
   const auto choose = [&](auto... kernels) {
     return for_dtype(params.problem.dtype, kernels..., prepare_one_pass_kernel<float>);
   };
@@ -133,7 +104,8 @@ void prepare_one_pass(const Call& call, const Params& params) {
                   ? choose(prepare_one_pass_kernel<__half, true>,
                            prepare_one_pass_kernel<__nv_bfloat16, true>)
                   : choose(prepare_one_pass_kernel<__half>, prepare_one_pass_kernel<__nv_bfloat16>),
-              params.schedule.max_works, kThreads, 0, params, call.counters.values);
+              larger<int64_t>(params.schedule.max_works, ceil_div<int64_t>(count, kClearedByBlock)),
+              kThreads, 0, params, zeros, count);
 }
 
 void finish_sums(const Call& call, const Params& params) {

@@ -49,10 +49,11 @@ int* take_counter(const Call& call);
 // If params.schedule has a list, fills that, clears its counter and zeroes the leftovers.
 void prepare_schedule(const Call& call, const Params& params, const Leftovers& leftovers);
 
-// Fills the QueryScratch and zeroes the call's counters, for a backward in one
-// pass. It goes over params.schedule, whose tiles have kPreparedQueries rows.
+// For a backward in one pass, fills the QueryScratch. Also zeroes the call's counters, and all
+// scratch that was allocated from `first_cleared` on. It goes over params.schedule, whose tiles
+// have kPreparedQueries rows.
 constexpr int kPreparedQueries = 128;
-void prepare_one_pass(const Call& call, const Params& params);
+void prepare_one_pass(const Call& call, const Params& params, void* first_cleared);
 
 // Rounds each of the call's GradientSums into its gradient.
 void finish_sums(const Call& call, const Params& params);

@@ -26,6 +26,7 @@ struct TileConfig : HeadSizes, Features {
   static constexpr bool kPrecise = false, kJoinsParts = false, kHasOnes = false,
                         kHasFunction = false;
   static constexpr int kGroups = 1, kBiasStages = 0;
+  static constexpr int kResidentBlocks = 1;  // on a multiprocessor, if they are persistent
   static constexpr Encoding kEncoding = Encoding::kWide;
   static constexpr bool kMultipliesBytes = false, kWidensKeys = false, kWidensValues = false;
   using Probability = typename HeadSizes::Element;  // what the forward's P V runs in

@@ -28,7 +28,10 @@ class OnlineSoftmax {
   struct Origins {
     float of_row[2];
   };
-  // This lane's share of one tile's.
+  // Of this lane's share of one tile.
+  struct Maxima {
+    float of_row[2];
+  };
   struct Sums {
     float of_row[2], rounded[2];
   };
@@ -38,12 +41,20 @@ class OnlineSoftmax {
   using Kept = std::conditional_t<kIsFloat32<Element>, KeepBits<Config, kColumns>,
                                   KeepSigns<Config, kColumns>>;
 
+  // A feature's work is hidden better among the exponentials than before a screening. The tall
+  // precise tiles that sum by a product have no registers for it.
+  static constexpr bool kMayScreen = Config::kSkipsRowMax && !Config::kServed &&
+                                     !Config::kHasFunction &&
+                                     Config::kEncoding == Encoding::kWide &&
+                                     !(kIsPrecise && Config::kHasOnes && Config::kGroups > 2);
+
   // Turns products into unnormalised probabilities, with dropout applied. `make_room` is called
   // before `probs` is written.
   template <typename BiasSource, typename MakeRoom>
   TE_DEVICE void update(const ScoreTile& tile, const BiasSource& bias, const Kept& kept,
                         Scores& scores, Probs& probs, MakeRoom make_room) {
-    const Origins origins = finish_scores_and_raise_max(tile, bias, scores);
+    finish_and_mask_scores(tile, bias, scores);
+    const Origins origins = raise_max(tile.params.constants, scores, lane_maxima(scores));
     make_room();
     add(exponentiate(tile, kept, scores, origins.of_row, probs));
   }
@@ -56,8 +67,12 @@ class OnlineSoftmax {
                                        const Kept& kept, Scores& scores, Probs& probs,
                                        MakeRoom make_room) {
     const bool bets = is_settled_;
+    const ScoreConstants& constants = tile.params.constants;
     Origins origins;
-    if (!bets) origins = finish_scores_and_raise_max(tile, bias, scores);
+    if (!bets) {
+      finish_and_mask_scores(tile, bias, scores);
+      origins = raise_max(constants, scores, lane_maxima(scores));
+    }
     make_room();
     if (bets) {
       Sums sums;
@@ -69,14 +84,37 @@ class OnlineSoftmax {
         add(sums);
         return false;
       }
-      origins = raise_max(tile.params.constants, scores);
+      origins = raise_max(constants, scores, lane_maxima(scores));
       // Many scores just short of the slack would lose every later bet too, and so would a trend
-      // that rises from tile to tile.
+      // that rises from tile to tile. A kernel that can screen gives up more readily.
       const bool stayed = __all_sync(kAllLanes, correction_[0] == 1 && correction_[1] == 1);
-      if (stayed || kHasTrend) --futile_bets_left_;
+      if (stayed || kHasTrend || kMayScreen) --lost_bets_left_;
     }
     add(exponentiate(tile, kept, scores, origins.of_row, probs));
     return true;
+  }
+
+  // For scores that would lose that bet too often. Each lane makes sure that its own scores raise
+  // no maximum, which is quicker than finding the rows'. Returns whether the maxima may have moved.
+  template <typename BiasSource, typename MakeRoom>
+  TE_DEVICE bool update_after_screening(const ScoreTile& tile, const BiasSource& bias,
+                                        const Kept& kept, Scores& scores, Probs& probs,
+                                        MakeRoom make_room) {
+    const ScoreConstants& constants = tile.params.constants;
+    finish_and_mask_scores(tile, bias, scores);
+    Maxima maxima = positive_lane_maxima(scores);
+    const auto passes = [&](int half) {
+      return __float_as_int(maxima.of_row[half]) >= limits_[half];
+    };
+    const bool may_move = __any_sync(kAllLanes, passes(0) | passes(1));
+    Origins origins{{max_[0], max_[1]}};
+    if (may_move) {
+      if (__any_sync(kAllLanes, smaller(limits_[0], limits_[1]) < 0)) maxima = lane_maxima(scores);
+      origins = raise_max(constants, scores, maxima);
+    }
+    make_room();
+    add(exponentiate(tile, kept, scores, origins.of_row, probs));
+    return may_move;
   }
 
   // The bet alone, on a tile with no mask or feature whose sums are yet to be descaled: that then
@@ -103,6 +141,7 @@ class OnlineSoftmax {
     return true;
   }
 
+  TE_DEVICE bool has_stopped_betting() const { return lost_bets_left_ <= 0; }
   TE_DEVICE float max(int half) const { return max_[half]; }
   TE_DEVICE float correction(int half) const { return correction_[half]; }
   TE_DEVICE float sum(int half) const { return quad_sum(sum_[half]); }
@@ -123,10 +162,15 @@ class OnlineSoftmax {
     return out;
   }
 
-  // Brings what was accumulated before the latest update to that update's maximum.
-  template <int kHead>
+  // Brings what was accumulated before the latest update to that update's maximum. With
+  // kHasMoved, it does not first ask whether there is anything to do.
+  template <bool kHasMoved = false, int kHead>
   TE_DEVICE void rescale(Fragment<kHead>& out) const {
-    rescale_rows(out, correction_);
+    if constexpr (kHasMoved) {
+      out.for_each([&](float& value, int half, int) { value *= correction_[half]; });
+    } else {
+      rescale_rows(out, correction_);
+    }
   }
 
   // Writes the rows' statistics, and gives their output, which starts at `column`.
@@ -180,6 +224,7 @@ class OnlineSoftmax {
  private:
   // Under this, no score has passed its row's maximum by the slack.
   static constexpr float kLargestSum = 0.99f * (1 << ScoreConstants::kMostSlack);
+  static constexpr int kEveryScore = -0x7FFFFFFF - 1;
   // Scores that change with distance have wide gaps within a tile, which then foretell nothing.
   static constexpr bool kHasTrend = (Config::kRequired & kAlibi) || Config::kHasFunction;
   // From a row's maximum in a tile down to one of its scores, in powers of two.
@@ -222,11 +267,10 @@ class OnlineSoftmax {
   }
 
   template <typename BiasSource>
-  TE_DEVICE Origins finish_scores_and_raise_max(const ScoreTile& tile, const BiasSource& bias,
-                                                Scores& scores) {
+  TE_DEVICE static void finish_and_mask_scores(const ScoreTile& tile, const BiasSource& bias,
+                                               Scores& scores) {
     with_mask<Config, kColumns, false>(tile,
                                        [&](auto hide) { finish_scores(tile, bias, hide, scores); });
-    return raise_max(tile.params.constants, scores);
   }
 
   TE_DEVICE static Sums exponentiate(const ScoreTile& tile, const Kept& kept, Scores weights,
@@ -257,20 +301,44 @@ class OnlineSoftmax {
     return rounded_sum == 0 ? 1 : __fdividef(sum, rounded_sum);
   }
 
-  TE_DEVICE static float row_max(const Scores& scores, int half) {
-    float even = scores.at(half, 0), odd = scores.at(half, 1);
+  TE_DEVICE static Maxima lane_maxima(const Scores& scores) {
+    Maxima maxima;
     TE_UNROLL
-    for (int offset = 8; offset < kColumns; offset += 8) {
-      even = fmaxf(even, scores.at(half, offset));
-      odd = fmaxf(odd, scores.at(half, offset + 1));
+    for (int half = 0; half < 2; ++half) {
+      float even = scores.at(half, 0), odd = scores.at(half, 1);
+      TE_UNROLL
+      for (int offset = 8; offset < kColumns; offset += 8) {
+        even = fmaxf(even, scores.at(half, offset));
+        odd = fmaxf(odd, scores.at(half, offset + 1));
+      }
+      maxima.of_row[half] = fmaxf(even, odd);
     }
-    return quad_max(fmaxf(even, odd));
+    return maxima;
+  }
+
+  // The same where they are positive, and otherwise negative too. As integers, floats keep their
+  // order unless both are negative, and Hopper compares three integers at once.
+  TE_DEVICE static Maxima positive_lane_maxima(const Scores& scores) {
+    Maxima maxima;
+    TE_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      const auto bits = [&](int offset) { return __float_as_int(scores.at(half, offset)); };
+      int chains[2] = {larger(bits(0), bits(1)), bits(8)};
+      TE_UNROLL
+      for (int offset = 16; offset < kColumns; offset += 8) {
+        int& chain = chains[offset / 8 % 2];
+        chain = __vimax3_s32(chain, bits(offset), bits(offset + 1));
+      }
+      maxima.of_row[half] = __int_as_float(__vimax3_s32(chains[0], chains[1], bits(9)));
+    }
+    return maxima;
   }
 
   // A maximum moves only when it is passed by more than the slack, so after the first tiles the
   // output is seldom rescaled.
-  TE_DEVICE Origins raise_max(const ScoreConstants& constants, Scores& scores) {
-    const float tile_max[2] = {row_max(scores, 0), row_max(scores, 1)};
+  TE_DEVICE Origins raise_max(const ScoreConstants& constants, Scores& scores,
+                              const Maxima& maxima) {
+    const float tile_max[2] = {quad_max(maxima.of_row[0]), quad_max(maxima.of_row[1])};
     Origins origins;
     bool is_large[2];
     TE_UNROLL
@@ -284,13 +352,16 @@ class OnlineSoftmax {
       origins.of_row[half] = max_[half] == -kInfinity ? 0 : max_[half];
       if (Config::kGeneral) top_[half] = fmaxf(top_[half], tile_max[half]);
       is_large[half] = is_large_score(constants, max_[half]);
+      const int limit = __float_as_int(max_[half] + constants.max_slack);
+      limits_[half] = is_large[half] || limit < 0 ? kEveryScore : limit + 1;
     }
     const bool any_is_large = __any_sync(kAllLanes, is_large[0] || is_large[1]);
     if constexpr (Config::kSkipsRowMax) {
       // Among scores that are spread widely, a new maximum is likely to be far above the old.
       const float gap = (tile_max[1] - scores.at(1, 0)) * constants.log2_unit;
       const int wide_gaps = __popc(__ballot_sync(kAllLanes, gap > kWideGap && gap < kMaskedGap));
-      is_settled_ = !any_is_large && constants.max_slack > 0 && futile_bets_left_ > 0 &&
+      if (kMayScreen && wide_gaps >= 16) lost_bets_left_ = 0;
+      is_settled_ = !any_is_large && constants.max_slack > 0 && lost_bets_left_ > 0 &&
                     (kHasTrend || wide_gaps < 16);
     }
     if (any_is_large) {
@@ -308,7 +379,9 @@ class OnlineSoftmax {
   float sum_[2] = {0, 0};                    // this lane's share
   float rounded_sum_[2] = {0, 0};            // likewise, in a precise kernel
   float correction_[2];
-  int futile_bets_left_ = 2;
+  // The bits from which a score needs raise_max. A large or very negative maximum always does.
+  int limits_[2] = {kEveryScore, kEveryScore};
+  int lost_bets_left_ = 2;
   bool is_settled_ = false;  // the warp's rows have maxima of moderate size, likely to last
 };
 

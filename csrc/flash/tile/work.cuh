@@ -72,18 +72,24 @@ TE_DEVICE Place place_of(const Params& params, unsigned index) {
       return {listed.batch, schedule.heads.remainder(index),
               tile_of(position - listed.first, listed.count)};
     }
+    const unsigned first_heads = (schedule.heads - 1u) % listed.section_heads + 1;
+    const bool is_first = index < first_heads * listed.count;
+    const unsigned heads = is_first ? first_heads : listed.section_heads;
     const unsigned first_head =
-        index / (listed.section_heads * listed.count) * listed.section_heads;
-    const unsigned heads = smaller<unsigned>(listed.section_heads, schedule.heads - first_head);
+        is_first ? 0 : first_heads + (index / listed.count - first_heads) / heads * heads;
     index -= first_head * listed.count;
     return {listed.batch, static_cast<int>(first_head + index % heads),
             tile_of(index / heads, listed.count)};
   }
-  const int section = schedule.section_works.quotient(index);
-  const bool is_last = (section + 1) * schedule.section_works > schedule.max_works;
-  const Divisor heads = is_last ? schedule.last_section_heads : schedule.section_heads;
-  index -= section * schedule.section_works;
-  const int head = section * schedule.section_heads + heads.remainder(index);
+  const unsigned first_works = schedule.first_section_heads * schedule.tiles;
+  const bool is_first = index < first_works;
+  const Divisor heads = is_first ? schedule.first_section_heads : schedule.section_heads;
+  const int first_head = is_first
+                             ? 0
+                             : schedule.first_section_heads +
+                                   schedule.section_works.quotient(index - first_works) * heads;
+  index -= first_head * schedule.tiles;
+  const int head = first_head + heads.remainder(index);
   const int tile = tile_of(heads.quotient(index), schedule.tiles);
   const int major = schedule.fastest_axis.quotient(head),
             minor = schedule.fastest_axis.remainder(head);
@@ -113,6 +119,7 @@ struct Work {
   uint64_t seed;
   Reach reach[kMaxGroups];               // of each group of rows that is computed apart
   float product_descale, value_descale;  // of e4m3 inputs
+  bool is_spread_widely;                 // as the scores of the block's earlier works were
 
   TE_DEVICE bool exists() const { return batch >= 0; }
 };
@@ -174,6 +181,20 @@ TE_DEVICE Reach reach_of(const Params& params, const Work& work, int first, int 
   return reach;
 }
 
+// Under a causal mask the last row tile sees the most columns, so it is the worst one to leave
+// partly empty. Its idle groups go to the first tile instead, whose rows end early.
+template <typename Config>
+TE_DEVICE void move_idle_groups_to_first_tile(Work& work) {
+  constexpr int kGroupRows = Config::kRows / Config::kGroups;
+  int& end = work.rows.real.end;
+  const int idle_rows = (round_up(end, Config::kRows) - end) / kGroupRows * kGroupRows;
+  if (work.row == 0) {
+    end = smaller(end, Config::kRows - idle_rows);
+  } else {
+    work.row -= idle_rows;
+  }
+}
+
 template <typename Config>
 TE_DEVICE void describe_columns(const Params& params, Work& work) {
   constexpr bool kTransposed = Config::kTransposed;
@@ -185,6 +206,12 @@ TE_DEVICE void describe_columns(const Params& params, Work& work) {
   }
   work.band = kTransposed ? sequence.queries_of_keys(problem) : sequence.keys_of_queries(problem);
   work.diagonal = (kTransposed ? -1 : 1) * sequence.diagonal(problem);
+  if constexpr (Config::kGroups > 1 && Config::kRows > Config::kColumns &&
+                !Config::kSplitsColumns) {
+    if (problem.window_right < kUnbounded && !(Config::kHoles && params.mask)) {
+      move_idle_groups_to_first_tile<Config>(work);
+    }
+  }
 
   work.seen = reach_of<Config>(params, work, 0, Config::kRows).any;
   // A whole backward must write dq even for queries that see nothing.

@@ -14,6 +14,7 @@ _TILE = 128  # rows
 _SHORT_TILE = 64  # rows of the largest kernel for short sequences
 _WIDEST_WHOLE_HEAD = 256  # wider ones, like float32, have the two passes of the sliced kernels
 _CACHE_BYTES = 9 << 20  # of the queries' side that one block may stream and still find in L2
+_LARGE_SUMS_BYTES = 240 << 20
 _FEWEST_SPLIT_QUERIES = 512
 # These cost a block as much time as streaming so many queries.
 _WORK_COST = 256  # starting and finishing a work
@@ -100,13 +101,11 @@ def _is_short(problem: Problem, device: Device) -> bool:
 def _one_pass_pays(problem: Problem, uses_sm90: bool) -> bool:
     """It saves two of seven products and one softmax, and pays for a float32 copy of dq."""
     head = max(problem.head_qk, problem.head_v)
-    sums_stay_in_cache = 4 * _queries(problem) * head <= 2 * _CACHE_BYTES
-    if not uses_sm90 or problem.dropout or head <= 48:
-        fewest_keys = 384
-    elif head <= 96 or sums_stay_in_cache:
-        fewest_keys = 900
-    else:
-        fewest_keys = 1500 if _parts_for_cache(problem) == 1 else 2000
+    fewest_keys: float = 384
+    if uses_sm90 and not problem.dropout:
+        fewest_keys = 384 if head <= 48 else 720 if head <= 64 else 900
+        # The larger the call, the less of that copy stays in L2, and the less a launch counts.
+        fewest_keys *= 1 + min(4 * _queries(problem) * head / _LARGE_SUMS_BYTES, 1) * 2 / 3
     return keys_per_query(problem) >= fewest_keys and _one_pass_fits(problem)
 
 
