@@ -37,10 +37,10 @@ double fixed_columns(const Kernel& kernel) {
 
 // How many columns the row tiles visit, before they are rounded up to whole tiles.
 struct Visits {
-  double most;   // in any sequence
-  double tiles;  // of a typical sequence
-  double last;   // of those, the one that sees most
-  double others;
+  double most;    // for one tile of any sequence
+  double tiles;   // how many a typical sequence has
+  double last;    // for the one of those that sees most
+  double others;  // the mean of the rest
 };
 
 Visits visits_of(const Problem& problem, const Kernel& kernel, int packed) {
@@ -59,7 +59,8 @@ Visits visits_of(const Problem& problem, const Kernel& kernel, int packed) {
   const double rows = clamped<double>(down.max_length, 1, larger(columns, 1.0));
   const double tiles = std::ceil(rows / height);
   if (problem.window_right >= kUnbounded) return {most, tiles, last, last};
-  // A tile that is partly empty sees least if its rows are keys, or if its idle groups are moved.
+  // With the partly empty tile at the end that sees least, all the others see fewer columns too.
+  // That is so if rows are keys, and after move_idle_groups_to_first_tile.
   const double idle_rows = tiles * height - rows;
   const bool moves_groups = kernel.rows > kernel.columns && kernel.pass != Pass::kDecode;
   const double shift = transposed ? idle_rows : moves_groups * 64 * std::floor(idle_rows / 64);

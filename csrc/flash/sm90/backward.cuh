@@ -59,7 +59,8 @@ class BackwardConsumer : public Consumer<Config> {
       second_gradient_ = {};
       row_sums_ = {};
 
-      // One pass has no registers for a copy of the reach, nor beside a rounder for the rows.
+      // One pass has no registers for a copy of the reach. If it also rounds dq, it has none for
+      // `rows` either, and works them out again at each step.
       const Reach copy = Base::reach_of(work);
       const Reach& reach = Config::kSumsDq ? work.reach[group()] : copy;
       const int heads = kTransposed ? params_.schedule.heads_per_work : 1;

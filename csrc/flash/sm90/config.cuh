@@ -66,7 +66,8 @@ struct Config : TileConfig<HeadSizes, Features, kPass, kGroupRows * kGroupCount,
   // Whether the forward's softmax skips the maxima. At the largest head size it is hidden anyway.
   static constexpr bool kSkipsRowMax =
       !Features::may_have(kRare) && (HeadSizes::kHeadV < 256 || Features::kRequired);
-  // Whether a producer warp rounds dq. A feature or plain statistics leave it no registers.
+  // Whether a producer warp rounds dq. It takes registers from the consumers, which have none to
+  // spare if they serve a feature or subtract the statistics themselves.
   static constexpr bool kRoundsDq = sums_dq(kPass) && !Features::kServed && kFoldsStatistics;
   // Offered 240, ptxas loads so far ahead in the widest one-pass tile that it spills. A decoding
   // kernel's producer has more addresses to work out.

@@ -29,6 +29,7 @@ class Producer {
       if (warp >= kGroupWarps) return run_widener<Config>(params_, shared_, warp - kGroupWarps);
     }
     auto& works = shared_.works;
+    // To free warp 1 for rounding dq, the scheduling warp loads the held operands as well.
     if (warp == 0) {
       if constexpr (Config::kRoundsDq) {
         run_held([&](auto visit) { works.produce(params_, visit); });

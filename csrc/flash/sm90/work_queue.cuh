@@ -23,10 +23,10 @@ class WorkQueue {
   }
   TE_DEVICE void release(uint32_t item) { ring_.release(item); }
 
-  // For a warp that takes no works itself.
+  // Whether the last work has been handed out, for a warp that takes none itself.
   TE_DEVICE bool has_run_out() const { return warp_uniform<int>(has_run_out_); }
 
-  // Of the scores. The works that are described from now on will say so.
+  // Marks the block's later works as having widely spread scores, so that they are screened.
   TE_DEVICE void report_wide_spread() { is_spread_widely_ = true; }
 
   // Calls visit(work, item) for each of this block's works.

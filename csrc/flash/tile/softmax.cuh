@@ -41,8 +41,8 @@ class OnlineSoftmax {
   using Kept = std::conditional_t<kIsFloat32<Element>, KeepBits<Config, kColumns>,
                                   KeepSigns<Config, kColumns>>;
 
-  // A feature's work is hidden better among the exponentials than before a screening. The tall
-  // precise tiles that sum by a product have no registers for it.
+  // Whether update_after_screening may be used. A feature such as a bias is faster with the bet,
+  // which overlaps it with the exponentials. Tall precise tiles have no registers for both.
   static constexpr bool kMayScreen = Config::kSkipsRowMax && !Config::kServed &&
                                      !Config::kHasFunction &&
                                      Config::kEncoding == Encoding::kWide &&
@@ -316,8 +316,8 @@ class OnlineSoftmax {
     return maxima;
   }
 
-  // The same where they are positive, and otherwise negative too. As integers, floats keep their
-  // order unless both are negative, and Hopper compares three integers at once.
+  // A faster lane_maxima, which gives some negative score in place of a negative maximum. As
+  // integers, floats keep their order unless both are negative, and Hopper compares three at once.
   TE_DEVICE static Maxima positive_lane_maxima(const Scores& scores) {
     Maxima maxima;
     TE_UNROLL
@@ -379,7 +379,8 @@ class OnlineSoftmax {
   float sum_[2] = {0, 0};                    // this lane's share
   float rounded_sum_[2] = {0, 0};            // likewise, in a precise kernel
   float correction_[2];
-  // The bits from which a score needs raise_max. A large or very negative maximum always does.
+  // A score needs raise_max if its bits, as an integer, reach its row's limit. Where the maximum is
+  // large or very negative, every score does.
   int limits_[2] = {kEveryScore, kEveryScore};
   int lost_bets_left_ = 2;
   bool is_settled_ = false;  // the warp's rows have maxima of moderate size, likely to last
