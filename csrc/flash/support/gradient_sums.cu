@@ -93,7 +93,7 @@ __global__ void __launch_bounds__(kThreads)
 }  // namespace
 
 void prepare_one_pass(const Call& call, const Params& params, void* first_cleared) {
-  constexpr int kClearedByBlock = 8192;  // at the most, in words of 16 bytes
+  constexpr int kClearedByBlock = 2048;  // at the most, in words of 16 bytes
   call.counters = {call.allocate<int>(Counters::kCount), Counters::kCount};
   auto* zeros = static_cast<uint4*>(first_cleared);
   const int64_t count = call.allocate<uint4>(0) - zeros;
