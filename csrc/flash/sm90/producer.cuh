@@ -18,6 +18,9 @@ class Producer {
   using Shared = Storage<Config>;
   static constexpr bool kTransposed = Config::kTransposed;
   static constexpr bool kDecodes = Config::kPass == Pass::kDecode;
+  // If every block filled all its buffers at once, what it needs first would arrive with the rest.
+  // So a forward starts in steps: Q and K, then V and the next K, then all else.
+  static constexpr bool kStartsInSteps = Config::kPass == Pass::kForward;
   static constexpr int kShortWork = 256;  // columns
 
  public:
@@ -48,10 +51,14 @@ class Producer {
       for_each_tile<true>([&](const Tile& tile) {
         load_first(tile);
         if constexpr (Config::kCanStageBias) load_bias(tile);
+        if (kStartsInSteps && tile.number == 0) shared_.first_ring.wait(0);
       });
     } else {
       for_each_tile<false>([&](const Tile& tile) {
+        const bool is_starting = kStartsInSteps && tile.number == 0;
+        if (is_starting) shared_.start[0].wait(0);
         if constexpr (!Config::kStreamsPairs && !Config::kValuesInKeys) load_second(tile);
+        if (is_starting) shared_.second_ring.wait(0), shared_.start[0].release(0);
         if constexpr (Config::kSumsDq) add_dq(tile);
       });
     }
@@ -109,6 +116,11 @@ class Producer {
       for (int group = 0; group < Config::kGroups; ++group) {
         Barrier& landed = reclaim_held(item, group);
         if (elect_one_lane()) load_held(work, item % Config::kHeldStages, group, landed);
+      }
+      if (kStartsInSteps && item == 0) {
+        shared_.held_ring[Config::kGroups - 1].wait(0);
+        shared_.start[0].publish(0);
+        shared_.start[0].wait_until_released(0);
       }
       count = item + 1;
     });

@@ -72,6 +72,8 @@ struct Storage {
   [[no_unique_address]] std::conditional_t<Config::kCanStageBias,
                                            Ring<larger(Config::kBiasStages, 1)>, Absent> bias_ring;
   Ring<1> dq_ring[kGroups];
+  // Published when a forward's first Q has landed, and released when its first V has.
+  [[no_unique_address]] Array<Ring<1>, Config::kPass == Pass::kForward> start;
 
   // While the output takes the place of the values, its residual takes that of the keys.
   TE_DEVICE Second& out_residual(uint32_t tile) {
@@ -97,6 +99,7 @@ struct Storage {
       held_ring[group].init(Config::kSumsDq ? Config::kConsumerWarps : kGroupWarps);
       if (Config::kSumsDq) dq_ring[group].init(1, kGroupWarps);
     }
+    if constexpr (Config::kPass == Pass::kForward) start[0].init(1);
     first_ring.init(Config::kConsumerWarps);
     second_ring.init(Config::kConsumerWarps);
     if constexpr (Config::kValuesInKeys) mailbox[0].init();
