@@ -25,6 +25,7 @@ class ForwardConsumer : public Consumer<Config> {
   using Element = typename Config::Element;
   using Scores = Fragment<Config::kColumns>;
   using Probs = Operand<Config::kColumns>;
+  using RowTotal = typename OnlineSoftmax<Config>::RowTotal;
   // The scores outlive a softmax that skips the maxima, so its probabilities need room beside those
   // that P V is reading. Where there is none, the softmax waits for P V and the other groups fill
   // the gap.
@@ -58,6 +59,10 @@ class ForwardConsumer : public Consumer<Config> {
   static constexpr bool kBetsFirst =
       Config::kPass == Pass::kForward && Config::kRows * Config::kColumns >= 128 * 128 &&
       (Config::kHeadQk == 48 || Config::kHeadQk == 64 || Config::kHeadQk == 128);
+  // A work's statistics can be written while its last P V runs. That gains up to 3% where the
+  // softmax sets the pace, and costs 1% where the tensor cores do, or in a precise kernel.
+  static constexpr bool kFinishesRowsEarly = Config::kPass == Pass::kForward && !Config::kPrecise &&
+                                             (Config::kGroups > 2 || Config::kServed);
   static constexpr bool kSumsByProduct = Config::kPrecise && Config::kHasOnes;
 
  public:
@@ -89,8 +94,9 @@ class ForwardConsumer : public Consumer<Config> {
     turns_.wait();
     start_values(probs_);
     turns_.pass();
+    const RowTotal total = finish_previous_rows();
     await_values();
-    store_previous_work(softmax_);
+    store_previous_work(softmax_, total);
   }
 
  private:
@@ -135,6 +141,8 @@ class ForwardConsumer : public Consumer<Config> {
     KeepSigns<Config, Config::kColumns> kept;
     Base::draw_while_waiting(tile, kept);
     if (kReleasesBiasLate && has_previous) Base::release_bias(tile_ - 1);
+    RowTotal previous_total;
+    if (kOpensWork && has_previous) previous_total = finish_previous_rows();
     Base::await_bias();
 
     product.await();
@@ -166,6 +174,9 @@ class ForwardConsumer : public Consumer<Config> {
         Scores scores = product.descaled();
         softmax_.update(tile, *this, kept, scores, probs, make_room);
       }
+    } else if constexpr (kMayScreen && !kOpensWork) {
+      Scores scores = product.descaled();
+      moved = softmax_.update_until_screening(tile, *this, kept, scores, probs, make_room);
     } else if constexpr (Config::kSkipsRowMax && !kOpensWork) {
       Scores scores = product.descaled();
       moved = softmax_.update_with_stale_max(tile, *this, kept, scores, probs, make_room);
@@ -187,7 +198,7 @@ class ForwardConsumer : public Consumer<Config> {
         }
       }
     } else if (has_previous) {
-      store_previous_work(previous_softmax);
+      store_previous_work(previous_softmax, previous_total);
     }
     out_is_live_ = !kOpensWork;
 
@@ -215,22 +226,38 @@ class ForwardConsumer : public Consumer<Config> {
     if constexpr (kSumsByProduct) pin(row_sums_);
   }
 
-  TE_DEVICE void store_previous_work(OnlineSoftmax<Config> softmax) {
+  TE_DEVICE RowTotal finish_previous_rows() const {
+    if constexpr (!kFinishesRowsEarly) return {};
+    const Work& work = shared_.works.at(item_ - 1);
+    return softmax_.finish_rows(params_, work, rows_of(work, work.head));
+  }
+
+  TE_DEVICE void store_previous_work(OnlineSoftmax<Config> softmax, RowTotal total) {
     if constexpr (kSumsByProduct) softmax.take_rounded_sums(row_sums_);
     const Work& work = shared_.works.at(item_ - 1);
     const LaneRows rows = rows_of(work, work.head);
     if constexpr (Config::kWidensValues) {
       out_.for_each([&](float& value, int, int) { value *= work.value_descale; });
     }
+    if constexpr (Config::kPass == Pass::kDecode) {
+      softmax.store(params_, work, rows, out_);
+    } else {
+      if constexpr (!kFinishesRowsEarly) total = softmax.finish_rows(params_, work, rows);
+      store_output(work, rows, softmax.normalise(params_, work, rows, total, out_));
+    }
+    shared_.works.release(item_ - 1);
+  }
+
+  TE_DEVICE void store_output(const Work& work, const LaneRows& rows,
+                              const Operand<Config::kHeadV>& result) {
     if constexpr (Config::kStoresByTma) {
       shared_.held_first[(item_ - 1) % Config::kHeldStages][group()].store_operand(
-          softmax.finish(params_, work, rows, out_), Base::strip_in_group());
+          result, Base::strip_in_group());
       fence_async_proxy();
       shared_.held_ring[group()].release(item_ - 1);
     } else {
-      softmax.store(params_, work, rows, out_);
+      store_rows<Element>(result, params_.outputs.out, work.rows, rows, work.rows.real.end);
     }
-    shared_.works.release(item_ - 1);
   }
 
   const std::conditional_t<(Config::kGroups > 1), Turns<Config::kGroups>, NoTurns> turns_;

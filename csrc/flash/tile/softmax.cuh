@@ -41,6 +41,13 @@ class OnlineSoftmax {
   using Kept = std::conditional_t<kIsFloat32<Element>, KeepBits<Config, kColumns>,
                                   KeepSigns<Config, kColumns>>;
 
+  // Of one of a lane's rows: a quad's even lanes finish its first row, and its odd lanes the
+  // second.
+  struct RowTotal {
+    float sum;
+    float scale;  // of the row's output
+  };
+
   // Whether update_after_screening may be used. A feature such as a bias is faster with the bet,
   // which overlaps it with the exponentials. Tall precise tiles have no registers for both.
   static constexpr bool kMayScreen = Config::kSkipsRowMax && !Config::kServed &&
@@ -80,16 +87,30 @@ class OnlineSoftmax {
         finish_scores(tile, bias, hide, scores);
         sums = exponentiate(tile, kept, scores, max_, probs);
       });
-      if (__all_sync(kAllLanes, sums.of_row[0] + sums.of_row[1] < kLargestSum)) {
-        add(sums);
-        return false;
-      }
+      if (add_if_bet_is_won(sums)) return false;
       origins = raise_max(constants, scores, lane_maxima(scores));
       // Many scores just short of the slack would lose every later bet too, and so would a trend
-      // that rises from tile to tile. A kernel that can screen gives up more readily.
+      // that rises from tile to tile.
       const bool stayed = __all_sync(kAllLanes, correction_[0] == 1 && correction_[1] == 1);
-      if (stayed || kHasTrend || kMayScreen) --lost_bets_left_;
+      if (stayed || kHasTrend) --lost_bets_left_;
     }
+    add(exponentiate(tile, kept, scores, origins.of_row, probs));
+    return true;
+  }
+
+  // The same bet, for a kernel that turns to screening once it has lost some. The maxima are then
+  // seldom needed here, so short code counts for more than finding them early.
+  template <typename BiasSource, typename MakeRoom>
+  TE_DEVICE bool update_until_screening(const ScoreTile& tile, const BiasSource& bias,
+                                        const Kept& kept, Scores& scores, Probs& probs,
+                                        MakeRoom make_room) {
+    finish_and_mask_scores(tile, bias, scores);
+    make_room();
+    if (is_settled_) {
+      if (add_if_bet_is_won(exponentiate(tile, kept, scores, max_, probs))) return false;
+      --lost_bets_left_;
+    }
+    const Origins origins = raise_max(tile.params.constants, scores, lane_maxima(scores));
     add(exponentiate(tile, kept, scores, origins.of_row, probs));
     return true;
   }
@@ -136,9 +157,7 @@ class OnlineSoftmax {
     };
     const Sums sums{{total(chains[0]), total(chains[1])}};
     probs = to_operand<typename Config::Probability>(weights);
-    if (!__all_sync(kAllLanes, sums.of_row[0] + sums.of_row[1] < kLargestSum)) return false;
-    add(sums);
-    return true;
+    return add_if_bet_is_won(sums);
   }
 
   TE_DEVICE bool has_stopped_betting() const { return lost_bets_left_ <= 0; }
@@ -173,12 +192,9 @@ class OnlineSoftmax {
     }
   }
 
-  // Writes the rows' statistics, and gives their output, which starts at `column`.
-  template <int kHead>
-  TE_DEVICE Rounded<Element, kHead> finish(const Params& params, const Work& work,
-                                           const LaneRows& rows, const Fragment<kHead>& out,
-                                           int column = 0) const {
-    // A quad's even lanes finish its first row, and its odd lanes the second.
+  // Writes the rows' statistics. This needs no output, so it may run during the last P V.
+  TE_DEVICE RowTotal finish_rows(const Params& params, const Work& work,
+                                 const LaneRows& rows) const {
     const bool odd = threadIdx.x % 2;
     const auto mine = [&](const auto& pair) { return odd ? pair[1] : pair[0]; };
     const float sum = quad_sum_by_row(sum_);
@@ -187,18 +203,26 @@ class OnlineSoftmax {
     const bool writes = row < work.rows.real.end && threadIdx.x % 4 < 2;
     const bool hole = Config::kHoles && !work.rows.is_real<true>(row);
     const float sink = Config::kPass == Pass::kDecode ? sink_of(params, head) : work.sink;
-    float scale = finish_row(params, work.rows, row, head, hole ? -kInfinity : mine(max_),
-                             hole ? 0 : sum, hole ? -kInfinity : sink, writes);
+    const float scale = finish_row(params, work.rows, row, head, hole ? -kInfinity : mine(max_),
+                                   hole ? 0 : sum, hole ? -kInfinity : sink, writes);
     if (Config::kGeneral && params.outputs.row_max && writes && !hole && sum > 0) {
       *work.rows.statistic_of(params.outputs.row_max, row, head) =
           mine(top_) * params.constants.unit;
     }
+    return {sum, scale};
+  }
+
+  // The finished rows' output, which starts at `column`.
+  template <int kHead>
+  TE_DEVICE Rounded<Element, kHead> normalise(const Params& params, const Work& work,
+                                              const LaneRows& rows, RowTotal total,
+                                              const Fragment<kHead>& out, int column = 0) const {
     if constexpr (kIsPrecise) {
-      const float rounded_sum = quad_sum_by_row(rounded_sum_);
-      if (!hole) scale *= renormalisation(sum, rounded_sum);  // a hole's sums may be NaN
+      const float factor = renormalisation(total.sum, quad_sum_by_row(rounded_sum_));
+      if (total.scale != 0) total.scale *= factor;  // a hole's sums may be NaN
     }
     float scales[2];
-    share_rows(scale, scales);
+    share_rows(total.scale, scales);
     const auto result = to_result<Element>(out, scales);
     if constexpr (kIsPrecise) {
       if (params.outputs.out_residual) {
@@ -216,8 +240,9 @@ class OnlineSoftmax {
     if (Config::kPass == Pass::kDecode && params.parts.out) {
       store_part(params, work, rows, out, column);
     } else {
-      store_rows<Element>(finish(params, work, rows, out, column), params.outputs.out, work.rows,
-                          rows, work.rows.real.end, column);
+      const RowTotal total = finish_rows(params, work, rows);
+      store_rows<Element>(normalise(params, work, rows, total, out, column), params.outputs.out,
+                          work.rows, rows, work.rows.real.end, column);
     }
   }
 
@@ -294,6 +319,12 @@ class OnlineSoftmax {
       sum_[half] += sums.of_row[half];
       if constexpr (kIsPrecise) rounded_sum_[half] += sums.rounded[half];
     }
+  }
+
+  TE_DEVICE bool add_if_bet_is_won(const Sums& sums) {
+    if (!__all_sync(kAllLanes, sums.of_row[0] + sums.of_row[1] < kLargestSum)) return false;
+    add(sums);
+    return true;
   }
 
   // What makes an output's divisor the sum of the probabilities as they were rounded for P V.
