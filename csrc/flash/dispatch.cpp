@@ -205,17 +205,23 @@ CatalogueEntry* hopper_latent_kernel(const Call& call, const Params& params) {
   return applies ? best_that_fits(call, params, Pass::kDecode, Family::kSm90) : nullptr;
 }
 
+Precision precision_of(const Problem& problem, Pass pass) {
+  if (!is_precise(problem)) return Precision::kOrdinary;
+  if (is_forward(pass)) {
+    return problem.batch_invariant ? Precision::kInvariantPrecise : Precision::kPrecise;
+  }
+  return pass == Pass::kDq || sums_dq(pass) ? Precision::kPrecise : Precision::kOrdinary;
+}
+
 // Null in a dry run.
 const void* function_of(const Call& call, const Params& params, CatalogueEntry& kernel) {
   const Target& target = call.target;
-  const bool has_corrections =
-      is_forward(kernel.pass) || kernel.pass == Pass::kDq || sums_dq(kernel.pass);
-  KernelInstance instance{&kernel, is_precise(params.problem) && has_corrections};
+  KernelInstance instance{&kernel, precision_of(params.problem, kernel.pass)};
   if (const ScoreArguments* score = params.score_on_host) {
-    instance = {&kernel, instance.precise, true, params.features,
+    instance = {&kernel, instance.precision, true, params.features,
                 trained_slots(*score, kernel.pass)};
   }
-  if (kernel.function && !instance.precise && !instance.is_scored) {
+  if (kernel.function && instance.precision == Precision::kOrdinary && !instance.is_scored) {
     const uint64_t bit = target.device < 64 ? uint64_t{1} << target.device : 0;
     if (!call.is_dry_run() && !(kernel.configured_devices & bit)) {
       allow_shared_memory(kernel.function, kernel.shared_bytes);

@@ -50,17 +50,21 @@ struct CatalogueEntry : Kernel {
   std::atomic<uint64_t> configured_devices{0};
 };
 
+// Which of tile/config.cuh's wrappers a kernel has.
+enum class Precision { kOrdinary, kPrecise, kInvariantPrecise };
+
 // A kernel as NVRTC compiles it.
 struct KernelInstance {
   const Kernel* kernel;
-  bool precise;
+  Precision precision;
   // With a score function, `kernel` only lends its tiles. tile/score_function.cuh takes the rest.
   bool is_scored = false;
   unsigned features = 0, trained_slots = 0;
 
   bool operator<(const KernelInstance& other) const {
     const auto key = [](const KernelInstance& each) {
-      return std::tie(each.kernel, each.precise, each.is_scored, each.features, each.trained_slots);
+      return std::tie(each.kernel, each.precision, each.is_scored, each.features,
+                      each.trained_slots);
     };
     return key(*this) < key(other);
   }

@@ -83,7 +83,11 @@ std::pair<std::string, std::string> source_of(KernelInstance instance) {
     return "static_assert(sizeof(" + type + ") == " + std::to_string(bytes) + ");\n";
   };
   std::string config = name_of(*kernel.config);
-  if (instance.precise) config = "te_attn::flash::Precise<" + config + ">";
+  if (instance.precision == Precision::kPrecise) {
+    config = "te_attn::flash::Precise<" + config + ">";
+  } else if (instance.precision == Precision::kInvariantPrecise) {
+    config = "te_attn::flash::InvariantPrecise<" + config + ">";
+  }
   if (instance.is_scored) {
     config = "te_attn::flash::Scored<" + config + ", te_attn::flash::TracedFunction, " +
              std::to_string(instance.features) + ", " + std::to_string(instance.trained_slots) +

@@ -13,7 +13,7 @@ from harness import Case, check, make_data, run, targets
 from harness.bits import FEATURES, assert_same_bits, rows_of
 from harness.case import round_up
 from harness.draw import SCALE, SEED, draw_case
-from harness.switches import batch_invariant
+from harness.switches import batch_invariant, precise
 from te_attn.integrations.flash_attn import flash_attn_with_kvcache
 
 FLASH = [targets.FLASH_CPU, *targets.FLASH_FAMILIES]
@@ -144,6 +144,18 @@ def test_from_one_sequence_to_a_full_device(target, dtype, size):
         sequences.check([(0, 0, 50)] * batch)
         sequences.check([(0, 0, length)] * min(batch, 24))
     sequences.check([(0, length - 3, length), (0, 70, 71)], page_size=16, lse=False)
+
+
+@invariant_targets
+@pytest.mark.parametrize("size", [64, 128])
+def test_with_precise_as_well(target, size):
+    """A last-place change in a row's sum moves only one output in thousands."""
+    length, count = (1500, 600) if target.is_gpu else (150, 20)
+    sequences = Sequences(causal(8, 2, size, dtype="fp16"), [length], precise(target))
+    sequences.check([(0, end - 1, end) for end in range(length - count, length, 10)])
+    sequences.check([(0, length - 8, length)] * 3, page_size=16, lse=False)
+    sequences.check([(0, length - count, length)])
+    sequences.check([(0, 0, length)] * 12)
 
 
 @invariant_targets

@@ -32,9 +32,10 @@ struct Unfolded : Buffers {
 };
 
 template <typename HeadSizes, typename Features, Pass kPass, int kGroupCount, int kColumns,
-          typename Buffers>
+          typename Buffers, bool kIsPrecise = false>
 struct Config : TileConfig<HeadSizes, Features, kPass, kGroupRows * kGroupCount, kColumns>,
                 Buffers {
+  static constexpr bool kPrecise = kIsPrecise;
   static constexpr int kGroups = kGroupCount, kThreads = (kGroups + 1) * kGroupThreads;
   static constexpr int kConsumerWarps = kGroups * kGroupWarps;
   using Buffers::kBiasStages, Buffers::kResidentBlocks;
@@ -42,9 +43,10 @@ struct Config : TileConfig<HeadSizes, Features, kPass, kGroupRows * kGroupCount,
   // A result replaces the held operand, and the producer writes it out. With one buffer the next
   // load would wait for that, so the consumers write their results themselves.
   static constexpr bool kStoresByTma = Buffers::kHeldStages > 1 && kPass != Pass::kDecode;
+  static constexpr bool kServesOnlyMasks = !(Features::kServed & ~kMasks);
   // The tensor cores can subtract a query's statistics only if nothing must come before that.
   static constexpr bool kFoldsStatistics =
-      rows_are_keys(kPass) && !(Features::kServed & ~kMasks) && Buffers::kMayFold;
+      rows_are_keys(kPass) && kServesOnlyMasks && Buffers::kMayFold;
   // To sum dq precisely takes a little more shared memory, which a second held buffer would leave
   // no room for. Some forwards have no registers to spare.
   static constexpr bool kMayBePrecise =
@@ -52,12 +54,20 @@ struct Config : TileConfig<HeadSizes, Features, kPass, kGroupRows * kGroupCount,
           ? (Buffers::kHeldStages == 1 || HeadSizes::kHeadQk < 64) && !Features::may_have(kBias)
           : !(kResidentBlocks > 1 && HeadSizes::kHeadQk == 64) &&
                 !(kGroups == 3 && HeadSizes::kHeadQk == 128);
+  // A precise kernel is launched with the ordinary one's shared memory, which therefore has the
+  // ones below too. A forward at head size 128 has no room for them, unless it gives up a held
+  // buffer.
+  static constexpr bool kTradesBufferForOnes = kIsPrecise && kPass == Pass::kForward &&
+                                               kServesOnlyMasks && HeadSizes::kHeadQk == 128 &&
+                                               Buffers::kHeldStages > 2;
+  static constexpr int kHeldStages = Buffers::kHeldStages - kTradesBufferForOnes;
   // Whether a precise kernel has the tensor cores sum what was rounded, and so spares the softmax.
   static constexpr bool kHasOnes =
       sums_dq(kPass)
           ? kMayBePrecise
-          : !(Features::kServed & ~kMasks) && (kPass == Pass::kForward || kPass == Pass::kDq) &&
-                (HeadSizes::kHeadQk == 64 || (HeadSizes::kHeadQk == 128 && kPass == Pass::kDq));
+          : kTradesBufferForOnes ||
+                (kServesOnlyMasks && (kPass == Pass::kForward || kPass == Pass::kDq) &&
+                 (HeadSizes::kHeadQk == 64 || (HeadSizes::kHeadQk == 128 && kPass == Pass::kDq)));
   // With no buffers of their own, the values are the keys' first columns.
   static constexpr bool kValuesInKeys = Buffers::kSecondStages == 0;
   // A pass that makes dv has done with both streamed tiles at the same moment.
@@ -67,8 +77,10 @@ struct Config : TileConfig<HeadSizes, Features, kPass, kGroupRows * kGroupCount,
   static constexpr bool kSkipsRowMax =
       !Features::may_have(kRare) && (HeadSizes::kHeadV < 256 || Features::kRequired);
   // Whether a producer warp rounds dq. It takes registers from the consumers, which have none to
-  // spare if they serve a feature or subtract the statistics themselves.
-  static constexpr bool kRoundsDq = sums_dq(kPass) && !Features::kServed && kFoldsStatistics;
+  // spare if they serve a feature or subtract the statistics themselves. To correct dq as well,
+  // it would slow them by more than it saves.
+  static constexpr bool kRoundsDq =
+      sums_dq(kPass) && !Features::kServed && kFoldsStatistics && !kIsPrecise;
   // Offered 240, ptxas loads so far ahead in the widest one-pass tile that it spills. A decoding
   // kernel's producer has more addresses to work out.
   static constexpr bool kSparesRegisters = kRoundsDq || (sums_dq(kPass) && kColumns > 64) ||
@@ -87,3 +99,13 @@ struct Config : TileConfig<HeadSizes, Features, kPass, kGroupRows * kGroupCount,
 };
 
 }  // namespace te_attn::flash::sm90
+
+namespace te_attn::flash {
+
+// Being precise changes how this family shares out its registers and buffers.
+template <typename HeadSizes, typename Features, Pass kPass, int kGroups, int kColumns,
+          typename Buffers>
+struct Precise<sm90::Config<HeadSizes, Features, kPass, kGroups, kColumns, Buffers>>
+    : sm90::Config<HeadSizes, Features, kPass, kGroups, kColumns, Buffers, true> {};
+
+}  // namespace te_attn::flash

@@ -44,7 +44,7 @@ class DqRounder {
 
  private:
   static constexpr int kStripRows = GradientSums::kStripRows;
-  static constexpr int kColumns = Config::kPrecise ? 16 : 32;  // a producer has few registers
+  static constexpr int kColumns = 32;  // a producer has few registers
   static constexpr int kPollingNanoseconds = 1000;
 
   TE_DEVICE int works_per_key_head(int batch) const {
@@ -70,10 +70,9 @@ class DqRounder {
                                                                 head,    row,  scratch_row};
     TE_NO_UNROLL
     for (int column = 0; column < sums.width; column += kColumns) {
-      auto dq = strip.add_parts(1, column);
-      if constexpr (Config::kPrecise) strip.recentre(dq, column);
-      strip.template store<Config::kHoles>(dq, params_.constants.gradient_scale,
-                                           params_.gradients.dq, column);
+      strip.template store<Config::kHoles>(strip.add_parts(1, column),
+                                           params_.constants.gradient_scale, params_.gradients.dq,
+                                           column);
     }
     params_.dq_progress.is_rounded[sums.strip_number(head, scratch_row)] = true;
   }

@@ -50,4 +50,11 @@ struct Precise : Config {
   static constexpr bool kPrecise = true;
 };
 
+// A precise forward that is batch-invariant as well. Only some kernels can sum their rows on the
+// tensor cores, which add in another order, so here none does.
+template <typename Config>
+struct InvariantPrecise : Config {
+  static constexpr bool kPrecise = true, kHasOnes = false;
+};
+
 }  // namespace te_attn::flash
