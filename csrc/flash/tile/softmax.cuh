@@ -223,14 +223,12 @@ class OnlineSoftmax {
     }
     float scales[2];
     share_rows(total.scale, scales);
-    const auto result = to_result<Element>(out, scales);
     if constexpr (kIsPrecise) {
-      if (params.outputs.out_residual) {
-        store_rows<Element>(lost_to_rounding(out, scales, result), params.outputs.out_residual,
-                            work.rows, rows, work.rows.real.end, column);
-      }
+      return round_keeping_residual(params.outputs.out_residual, work.rows, rows, out, scales,
+                                    column);
+    } else {
+      return to_result<Element>(out, scales);
     }
-    return result;
   }
 
   // Writes the output from `column` on, or one split's share of it.
@@ -270,6 +268,32 @@ class OnlineSoftmax {
       params.parts.sum[part] = sum;
       store_row(values, half, params.parts.out + part * width + column, width - column);
     }
+  }
+
+  // A wide output goes a part at a time, since the registers cannot hold all of it three times.
+  template <int kHead>
+  TE_DEVICE static Operand<kHead> round_keeping_residual(const Tensor& residual, const Side& side,
+                                                         const LaneRows& rows,
+                                                         const Fragment<kHead>& out,
+                                                         const float (&scales)[2], int column) {
+    constexpr int kPart = kHead > 160 ? 32 : kHead;
+    static_assert(kHead % kPart == 0);
+    Operand<kHead> result;
+    TE_UNROLL
+    for (int first = 0; first < kHead; first += kPart) {
+      Fragment<kPart> part;
+      part.for_each([&](float& value, int half, int at) { value = out.at(half, first + at); });
+      const Operand<kPart> rounded = to_result<Element>(part, scales);
+      if (residual) {
+        store_rows<Element>(lost_to_rounding(part, scales, rounded), residual, side, rows,
+                            side.real.end, column + first);
+      }
+      TE_UNROLL
+      for (int i = 0; i < kPart / 4; ++i) {
+        result.step[first / 16 + i / 4][i % 4] = rounded.step[i / 4][i % 4];
+      }
+    }
+    return result;
   }
 
   template <int kHead>
