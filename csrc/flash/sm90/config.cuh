@@ -54,9 +54,9 @@ struct Config : TileConfig<HeadSizes, Features, kPass, kGroupRows * kGroupCount,
           ? (Buffers::kHeldStages == 1 || HeadSizes::kHeadQk < 64) && !Features::may_have(kBias)
           : !(kResidentBlocks > 1 && HeadSizes::kHeadQk == 64) &&
                 !(kGroups == 3 && HeadSizes::kHeadQk == 128);
-  // A precise kernel is launched with the ordinary one's shared memory, which therefore has the
-  // ones below too. A forward at head size 128 has no room for them, unless it gives up a held
-  // buffer.
+  // The tensor cores sum a row by multiplying it with a tile of ones (kHasOnes). A precise kernel
+  // must fit the ordinary kernel's shared memory, which at head size 128 a forward fills. There,
+  // the tile takes the place of one buffer for Q.
   static constexpr bool kTradesBufferForOnes = kIsPrecise && kPass == Pass::kForward &&
                                                kServesOnlyMasks && HeadSizes::kHeadQk == 128 &&
                                                Buffers::kHeldStages > 2;

@@ -41,8 +41,8 @@ class OnlineSoftmax {
   using Kept = std::conditional_t<kIsFloat32<Element>, KeepBits<Config, kColumns>,
                                   KeepSigns<Config, kColumns>>;
 
-  // Of one of a lane's rows: a quad's even lanes finish its first row, and its odd lanes the
-  // second.
+  // What normalising a row needs. The four lanes of a quad share two rows: the even lanes hold the
+  // first row's total, and the odd lanes the second's.
   struct RowTotal {
     float sum;
     float scale;  // of the row's output
@@ -98,8 +98,8 @@ class OnlineSoftmax {
     return true;
   }
 
-  // The same bet, for a kernel that turns to screening once it has lost some. The maxima are then
-  // seldom needed here, so short code counts for more than finding them early.
+  // Bets as update_with_stale_max does, for a kernel that turns to screening after a few lost bets.
+  // It seldom needs the maxima here, so one path finds them, which keeps the code short.
   template <typename BiasSource, typename MakeRoom>
   TE_DEVICE bool update_until_screening(const ScoreTile& tile, const BiasSource& bias,
                                         const Kept& kept, Scores& scores, Probs& probs,
@@ -270,7 +270,8 @@ class OnlineSoftmax {
     }
   }
 
-  // A wide output goes a part at a time, since the registers cannot hold all of it three times.
+  // Rounds the output, and stores what the rounding lost. A wide one goes a part at a time, since
+  // the registers cannot hold the float32 values, the rounded ones and the residual together.
   template <int kHead>
   TE_DEVICE static Operand<kHead> round_keeping_residual(const Tensor& residual, const Side& side,
                                                          const LaneRows& rows,
