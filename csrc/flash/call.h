@@ -86,19 +86,16 @@ class Call {
   template <typename... Arguments>
   void launch_clusters(const void* kernel, int64_t blocks, unsigned cluster_size, int threads,
                        int shared_bytes, const Arguments&... arguments) const {
-    if (blocks > INT32_MAX) throw std::length_error("te_attn: the problem has too many tiles");
-    if (is_dry_run_) return;
     // Every kernel begins with wait_for_previous_kernel(), so on Hopper it may be started early.
-    cudaLaunchAttribute attributes[] = {{cudaLaunchAttributeProgrammaticStreamSerialization},
-                                        {cudaLaunchAttributeClusterDimension}};
-    attributes[0].val.programmaticStreamSerializationAllowed = 1;
-    attributes[1].val.clusterDim = {cluster_size, 1, 1};
-    const unsigned used = target.is_hopper + (cluster_size > 1);
-    const cudaLaunchConfig_t config{dim3(blocks), dim3(threads), static_cast<size_t>(shared_bytes),
-                                    stream_,      attributes,    used};
-    const void* pointers[] = {&arguments...};
-    check_cuda(cudaLaunchKernelExC(&config, kernel, const_cast<void**>(pointers)),
-               "launch a flash kernel");
+    enqueue(kernel, blocks, cluster_size, threads, shared_bytes, target.is_hopper, arguments...);
+  }
+
+  // Blocks that start early crowd onto the first multiprocessors to be free. This spreads them
+  // evenly, for a kernel that has only a few for each, and much memory to move.
+  template <typename... Arguments>
+  void launch_after_previous(const void* kernel, int64_t blocks, int threads,
+                             const Arguments&... arguments) const {
+    enqueue(kernel, blocks, 1, threads, 0, false, arguments...);
   }
 
  private:
@@ -106,6 +103,23 @@ class Call {
 
   Call(const Target& target, uintptr_t workspace, cudaStream_t stream, bool is_dry_run)
       : target(target), workspace_(workspace), stream_(stream), is_dry_run_(is_dry_run) {}
+
+  template <typename... Arguments>
+  void enqueue(const void* kernel, int64_t blocks, unsigned cluster_size, int threads,
+               int shared_bytes, bool starts_early, const Arguments&... arguments) const {
+    if (blocks > INT32_MAX) throw std::length_error("te_attn: the problem has too many tiles");
+    if (is_dry_run_) return;
+    cudaLaunchAttribute attributes[] = {{cudaLaunchAttributeProgrammaticStreamSerialization},
+                                        {cudaLaunchAttributeClusterDimension}};
+    attributes[0].val.programmaticStreamSerializationAllowed = 1;
+    attributes[1].val.clusterDim = {cluster_size, 1, 1};
+    const unsigned used = starts_early + (cluster_size > 1);
+    const cudaLaunchConfig_t config{dim3(blocks), dim3(threads), static_cast<size_t>(shared_bytes),
+                                    stream_,      attributes,    used};
+    const void* pointers[] = {&arguments...};
+    check_cuda(cudaLaunchKernelExC(&config, kernel, const_cast<void**>(pointers)),
+               "launch a flash kernel");
+  }
 
   const uintptr_t workspace_;
   const cudaStream_t stream_;

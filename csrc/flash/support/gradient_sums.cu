@@ -100,12 +100,13 @@ void prepare_one_pass(const Call& call, const Params& params, void* first_cleare
   const auto choose = [&](auto... kernels) {
     return for_dtype(params.problem.dtype, kernels..., prepare_one_pass_kernel<float>);
   };
-  call.launch(params.dq_remainders
-                  ? choose(prepare_one_pass_kernel<__half, true>,
-                           prepare_one_pass_kernel<__nv_bfloat16, true>)
-                  : choose(prepare_one_pass_kernel<__half>, prepare_one_pass_kernel<__nv_bfloat16>),
-              larger<int64_t>(params.schedule.max_works, ceil_div<int64_t>(count, kClearedByBlock)),
-              kThreads, 0, params, zeros, count);
+  call.launch_after_previous(
+      params.dq_remainders
+          ? choose(prepare_one_pass_kernel<__half, true>,
+                   prepare_one_pass_kernel<__nv_bfloat16, true>)
+          : choose(prepare_one_pass_kernel<__half>, prepare_one_pass_kernel<__nv_bfloat16>),
+      larger<int64_t>(params.schedule.max_works, ceil_div<int64_t>(count, kClearedByBlock)),
+      kThreads, params, zeros, count);
 }
 
 void finish_sums(const Call& call, const Params& params) {

@@ -14,7 +14,7 @@ _TILE = 128  # rows
 _SHORT_TILE = 64  # rows of the largest kernel for short sequences
 _WIDEST_WHOLE_HEAD = 256  # wider ones, like float32, have the two passes of the sliced kernels
 _CACHE_BYTES = 9 << 20  # of the queries' side that one block may stream and still find in L2
-_LARGE_SUMS_BYTES = 240 << 20
+_LARGE_SUMS_BYTES = 128 << 20
 _FEWEST_SPLIT_QUERIES = 512
 # These cost a block as much time as streaming so many queries.
 _WORK_COST = 256  # starting and finishing a work
@@ -103,9 +103,10 @@ def _one_pass_pays(problem: Problem, uses_sm90: bool) -> bool:
     head = max(problem.head_qk, problem.head_v)
     fewest_keys: float = 384
     if uses_sm90 and not problem.dropout:
-        fewest_keys = 384 if head <= 48 else 720 if head <= 64 else 900
+        for_large_call = 520 if head <= 48 else 860 if head <= 64 else 960
         # The larger the call, the less of that copy stays in L2, and the less a launch counts.
-        fewest_keys *= 1 + min(4 * _queries(problem) * head / _LARGE_SUMS_BYTES, 1) * 2 / 3
+        size = 4 * _queries(problem) * head / _LARGE_SUMS_BYTES
+        fewest_keys = max(fewest_keys, for_large_call * min(size**0.25, 1.5))
     return keys_per_query(problem) >= fewest_keys and _one_pass_fits(problem)
 
 
