@@ -156,11 +156,31 @@ def test_scores_that_jump_between_tiles(target, step, dtype):
         check(case, target, data)
 
 
+@pytest.mark.parametrize("head", [48, 64, 128])
+@pytest.mark.parametrize("mask", [{}, {"mask_type": "causal", "window": (900, 0)}], ids=str)
+@pytest.mark.parametrize("switch", [lambda target: target, precise], ids=["default", "precise"])
+@targets.on([targets.SM90])
+def test_betting_and_screening_give_the_same_bits(target, switch, mask, head):
+    """The last head loses a few bets alone, and is screened once peaked heads have gone before."""
+    target = switch(target)
+    target.require()
+    one = Case(1500, 1500, 1, 1, 1, head, head, train=False, **mask)
+    data = make_data(one, target.device)
+    data.q.mul_(3)
+    copies = replace(data, **{name: getattr(data, name).repeat(1, 1, 99, 1) for name in "qkv"})
+    many = one.but(heads=99, kv_heads=99)
+    among_equals = run(many, target, copies)["out"]
+    copies.q[:, :, :-1] *= 8
+    among_peaked = run(many, target, copies)["out"]
+    assert torch.equal(among_equals, among_peaked[:, :, -1:].expand_as(among_equals))
+    assert not violations(one, data, {"out": among_peaked[:, :, -1:]})
+
+
 @pytest.mark.parametrize("head", [32, 64, 128])
 @pytest.mark.parametrize("level", [-300.0, -30.0, 0.0, 30.0, 3000.0])
 @targets.on([targets.SM90])
 def test_a_block_that_turns_to_screening_keeps_the_bits(target, level, head):
-    """Its first work bets on the maxima and loses. Screening treats negative scores apart."""
+    """Screening treats negative scores apart, and large ones cannot be bet on."""
     target.require()
     one = Case(1536, 1536, 1, 1, 1, head, head, scale=0.125, train=False)
     data = make_data(one, target.device)
@@ -317,11 +337,26 @@ def test_tiles_for_short_rows(target):
     check(short_tile_cases(), target)
 
 
+def tall_dropout_cases():
+    """Whole waves of works for the tiles with four groups."""
+    full = Case(500, 500, 11, 12, 12, 64, 64, dropout=0.1, lse=True)
+    return [
+        case.but(**bias)
+        for case in (full, full.but(mask_type="causal"))
+        for bias in ({}, {"bias_type": "post_scale_bias", "bias_axes": "1hqk"})
+    ]
+
+
+@targets.on([targets.SM90])
+def test_tall_tiles_with_dropout(target, much_gpu_memory):
+    check(tall_dropout_cases(), target)
+
+
 @targets.on([targets.SM90])
 def test_memcheck_of_a_full_gpu(target):
     rounds_dq = Case(300, 300, 9, 16, 8, backward="one_pass")
     screens = Case(1536, 1536, 1, 40, 40, values="peaked", train=False)
-    assert_finite([*short_tile_cases(), rounds_dq, screens], target)
+    assert_finite([*short_tile_cases(), *tall_dropout_cases(), rounds_dq, screens], target)
 
 
 def assert_finite(cases, target):

@@ -73,9 +73,8 @@ struct Config : TileConfig<HeadSizes, Features, kPass, kGroupRows * kGroupCount,
   // A pass that makes dv has done with both streamed tiles at the same moment.
   static constexpr bool kStreamsPairs = makes_dv(kPass);
   static_assert(!kStreamsPairs || Buffers::kFirstStages == Buffers::kSecondStages);
-  // Whether the forward's softmax skips the maxima. At the largest head size it is hidden anyway.
-  static constexpr bool kSkipsRowMax =
-      !Features::may_have(kRare) && (HeadSizes::kHeadV < 256 || Features::kRequired);
+  // Whether the forward's softmax skips the maxima. At the widest heads it is hidden anyway.
+  static constexpr bool kSkipsRowMax = !Features::may_have(kRare) && HeadSizes::kHeadQk <= 256;
   // Whether a producer warp rounds dq. It takes registers from the consumers, which have none to
   // spare if they serve a feature or subtract the statistics themselves. To correct dq as well,
   // it would slow them by more than it saves.

@@ -12,10 +12,9 @@ namespace te_attn::flash::sm90 {
 
 // Most steps raise no row's maximum, and tile/softmax.cuh has two quick ways to make sure of that.
 enum class Step {
-  kOpening,    // a work's first, which finds the maxima
-  kOrdinary,   // bets on the old ones, if the kernel skips the maxima at all
-  kScreening,  // compares the scores with them first
-  kIdle,       // the group sees nothing in this work, but must keep taking its turns
+  kOpening,  // a work's first, which finds the maxima
+  kLater,    // screens the scores or bets on the old maxima, if the kernel skips them at all
+  kIdle,     // the group sees nothing in this work, but must keep taking its turns
 };
 
 template <typename Config>
@@ -26,17 +25,21 @@ class ForwardConsumer : public Consumer<Config> {
   using Scores = Fragment<Config::kColumns>;
   using Probs = Operand<Config::kColumns>;
   using RowTotal = typename OnlineSoftmax<Config>::RowTotal;
+  static constexpr bool kScreens = OnlineSoftmax<Config>::kMayScreen;
   // The scores outlive a softmax that skips the maxima, so its probabilities need room beside those
   // that P V is reading. Where there is none, the softmax waits for P V and the other groups fill
   // the gap.
-  static constexpr bool kOverlapsValues =
-      !Config::kSkipsRowMax ||
+  static constexpr bool kHasRoomBesideValues =
       Config::kHeadV / 2 + Config::kColumns + 32 <= Config::kConsumerRegisters;
+  // P V ends soon after the scores arrive. A kernel that screens has enough to do until then, and
+  // waiting spares it a copy of the probabilities.
+  static constexpr bool kOverlapsValues =
+      !Config::kSkipsRowMax || (kHasRoomBesideValues && !kScreens);
   static constexpr bool kFoldsDescales =
       Config::kEncoding != Encoding::kWide && Config::kSkipsRowMax && !Config::kServed;
-  // Even then the maxima can be found meanwhile, where no feature takes up the registers.
+  // The maxima can be found before that wait, where no feature takes up the registers.
   static constexpr bool kMaxOverlapsValues =
-      !kOverlapsValues && !Config::kServed && !kFoldsDescales;
+      !kOverlapsValues && (kScreens || (!Config::kServed && !kFoldsDescales));
   // With two steps in the loop, the two sets of probabilities trade roles and are never copied.
   // That pays in 8 bits, where the softmax sets the pace. The longer code slows brief calls.
   static constexpr bool kAlternates =
@@ -53,16 +56,19 @@ class ForwardConsumer : public Consumer<Config> {
       Config::kRows != Config::kColumns || Config::kPass == Pass::kDecode || Config::kWidensKeys;
   // While the next scores are awaited, the release's fence costs nothing. Dropout uses that time.
   static constexpr bool kReleasesBiasLate = !Config::may_have(kDropout);
-  static constexpr bool kMayScreen = OnlineSoftmax<Config>::kMayScreen;
-  // In these tiles a bet that is won takes 3% less, so a block screens only once it has lost some.
-  // Each kind of step has its own loop, since ptxas schedules either worse beside the other.
+  // In these tiles a bet that is won takes 3% to 7% less than screening, so it has its own loop.
   static constexpr bool kBetsFirst =
-      Config::kPass == Pass::kForward && Config::kRows * Config::kColumns >= 128 * 128 &&
+      kScreens && Config::kPass == Pass::kForward &&
+      Config::kRows * Config::kColumns >= 128 * 128 &&
       (Config::kHeadQk == 48 || Config::kHeadQk == 64 || Config::kHeadQk == 128);
+  static constexpr int kStake = 16;  // the won bets that make up for one that a warp loses
+  // A bet exponentiates so many columns while P V ends, and only then needs its registers.
+  static constexpr int kEarlyColumns = kHasRoomBesideValues ? 48 : 0;
   // A work's statistics can be written while its last P V runs. That gains up to 3% where the
-  // softmax sets the pace, and costs 1% where the tensor cores do, or in a precise kernel.
+  // softmax sets the pace. It costs 1% where the tensor cores do, with dropout, or if precise.
   static constexpr bool kFinishesRowsEarly = Config::kPass == Pass::kForward && !Config::kPrecise &&
-                                             (Config::kGroups > 2 || Config::kServed);
+                                             !Config::may_have(kDropout) &&
+                                             (Config::kGroups > 2 || Config::kServed || kBetsFirst);
   static constexpr bool kSumsByProduct = Config::kPrecise && Config::kHasOnes;
 
  public:
@@ -78,17 +84,15 @@ class ForwardConsumer : public Consumer<Config> {
       const RowDescales<Config> descales(params_, work, rows);
       shared_.held_ring[group()].wait(item_);
       reach_ = Base::reach_of(work);
-      const bool screens = kMayScreen && (!kBetsFirst || warp_uniform(work.is_spread_widely));
       step<Step::kOpening>(work, rows, descales, walk.at_least_one_tile(), probs_, probs_);
       if (kSkipsFirstTile && !kSkipsLaterTiles && reach_.any.empty()) {
         while (!walk.done()) step<Step::kIdle>(work, rows, descales, walk, probs_, probs_);
       }
-      if constexpr (kMayScreen) {
-        while (screens && !walk.done()) {
-          step<Step::kScreening>(work, rows, descales, walk, probs_, probs_);
-        }
+      if constexpr (kBetsFirst) {
+        bet_or_screen(work, rows, descales, walk);
+      } else {
+        take_later_steps(work, rows, descales, walk);
       }
-      if constexpr (!kMayScreen || kBetsFirst) take_ordinary_steps(work, rows, descales, walk);
     }
     if (item_ == 0) return;
     turns_.wait();
@@ -100,29 +104,74 @@ class ForwardConsumer : public Consumer<Config> {
   }
 
  private:
-  TE_DEVICE void take_ordinary_steps(const Work& work, const LaneRows& rows,
-                                     const RowDescales<Config>& descales, TileWalk<Config>& walk) {
+  TE_DEVICE void take_later_steps(const Work& work, const LaneRows& rows,
+                                  const RowDescales<Config>& descales, TileWalk<Config>& walk) {
     while (!walk.done()) {
       if constexpr (kAlternates) {
         Probs probs;
-        step<Step::kOrdinary>(work, rows, descales, walk, probs_, probs);
+        step<Step::kLater>(work, rows, descales, walk, probs_, probs);
         if (walk.done()) {
           probs_ = distinct_copy(probs);
           break;
         }
-        step<Step::kOrdinary>(work, rows, descales, walk, probs, probs_);
+        step<Step::kLater>(work, rows, descales, walk, probs, probs_);
       } else {
-        step<Step::kOrdinary>(work, rows, descales, walk, probs_, probs_);
+        step<Step::kLater>(work, rows, descales, walk, probs_, probs_);
       }
     }
+  }
+
+  // The walk goes leftwards, through masked tiles, unmasked ones, and perhaps masked ones again.
+  // The masked ones are always screened.
+  TE_DEVICE void bet_or_screen(const Work& work, const LaneRows& rows,
+                               const RowDescales<Config>& descales, TileWalk<Config>& walk) {
+    static_assert(!Config::kHoles, "or any tile might need a mask");
+    const Range unmasked = reach_.all;
+    for (int screened_from = unmasked.end - Config::kColumns + 1;; screened_from = 0) {
+      while (walk.has_tile_from(screened_from)) {
+        step<Step::kLater>(work, rows, descales, walk, probs_, probs_);
+      }
+      if (walk.done()) break;
+      if (!group_should_bet()) continue;
+      const int first_column = walk.column();
+      for (; walk.column() >= unmasked.begin; walk.advance()) {
+        betting_step({params_, work, rows, walk.column(), false}, descales);
+      }
+      winnings_ += (first_column - walk.column()) / Config::kColumns;
+      if (walk.done()) break;
+    }
+  }
+
+  // Groups that run different loops are slower than with either, so a block gives up as a whole.
+  TE_DEVICE bool group_should_bet() {
+    if (winnings_ < 0 || softmax_.is_spread_widely()) shared_.works.give_up_betting();
+    return !any_in_group(group(), shared_.works.has_given_up_betting() | !softmax_.is_settled());
+  }
+
+  // Each clock from the scores' arrival to the next product is lost to the tensor cores, so this
+  // step holds nothing that an unmasked tile does not need.
+  TE_DEVICE void betting_step(const ScoreTile& tile, const RowDescales<Config>& descales) {
+    static_assert(Config::kStoresByTma, "or the last step would have to release Q");
+    KeyProduct<Config> product(descales);
+    start_products(product, probs_);
+    turns_.pass();
+    product.await();
+    shared_.first_ring.release(tile_);
+    Scores scores = product.descaled();
+    const auto make_room = [&] { finish_values(probs_); };
+    if (!softmax_.template try_bet<kEarlyColumns>(params_.constants, scores, probs_, make_room)) {
+      softmax_.update(tile, *this, {}, scores, probs_, [] {});
+      rescale<false>();
+      winnings_ -= kStake;
+    }
+    out_is_live_ = true;
+    ++tile_;
   }
 
   template <Step kStep>
   TE_DEVICE void step(const Work& work, const LaneRows& rows, const RowDescales<Config>& descales,
                       TileWalk<Config>& walk, Probs& previous_probs, Probs& next_probs) {
-    constexpr bool kOpensWork = kStep == Step::kOpening, kScreens = kStep == Step::kScreening;
-    constexpr bool kSoftmaxOverlaps = kOverlapsValues && !kScreens;
-    constexpr bool kMaxOverlaps = kMaxOverlapsValues || kScreens;
+    constexpr bool kOpensWork = kStep == Step::kOpening;
     const ScoreTile tile{params_, work, rows, walk.column(), walk.needs_mask(reach_)};
     const bool is_hidden =
         kStep == Step::kIdle ||
@@ -132,11 +181,7 @@ class ForwardConsumer : public Consumer<Config> {
     const bool has_previous = !kOpensWork || item_ > 0;
 
     KeyProduct<Config> product(descales);
-    shared_.first_ring.wait(tile_);
-    turns_.wait();
-    product.start(shared_.held_first[item_ % Config::kHeldStages][group()], shared_,
-                  tile_ % Config::kFirstStages);
-    start_values(previous_probs, has_previous);
+    start_products(product, previous_probs, has_previous);
     if (!kHoldsTurn) turns_.pass();
     KeepSigns<Config, Config::kColumns> kept;
     Base::draw_while_waiting(tile, kept);
@@ -149,13 +194,9 @@ class ForwardConsumer : public Consumer<Config> {
     if (kHoldsTurn) turns_.pass();
     if (!kReleasesKeysLate) shared_.first_ring.release(tile_);
     if (!Config::kStoresByTma && walk.done()) shared_.held_ring[group()].release(item_);
-    const auto finish_values = [&] {
-      await_values(), pin(previous_probs);
-      if (has_previous) shared_.second_ring.release(tile_ - 1);
-    };
-    if (!kSoftmaxOverlaps && !kMaxOverlaps) finish_values();
+    if (!kOverlapsValues && !kMaxOverlapsValues) finish_values(previous_probs, has_previous);
     const auto make_room = [&] {
-      if (kMaxOverlaps) finish_values();
+      if (kMaxOverlapsValues) finish_values(previous_probs, has_previous);
     };
 
     const OnlineSoftmax<Config> previous_softmax = softmax_;
@@ -165,18 +206,15 @@ class ForwardConsumer : public Consumer<Config> {
     if (is_hidden) {
       make_room();
       probs = {};
-    } else if constexpr (kScreens) {
+    } else if constexpr (kScreens && !kOpensWork) {
       Scores scores = product.descaled();
       moved = softmax_.update_after_screening(tile, *this, kept, scores, probs, make_room);
     } else if constexpr (kFoldsDescales && !kOpensWork) {
-      moved = tile.needs_mask || !softmax_.try_stale_max(params_.constants, product, probs);
+      moved = tile.needs_mask || !softmax_.try_bet_descaling(params_.constants, product, probs);
       if (moved) {
         Scores scores = product.descaled();
         softmax_.update(tile, *this, kept, scores, probs, make_room);
       }
-    } else if constexpr (kMayScreen && !kOpensWork) {
-      Scores scores = product.descaled();
-      moved = softmax_.update_until_screening(tile, *this, kept, scores, probs, make_room);
     } else if constexpr (Config::kSkipsRowMax && !kOpensWork) {
       Scores scores = product.descaled();
       moved = softmax_.update_with_stale_max(tile, *this, kept, scores, probs, make_room);
@@ -187,16 +225,10 @@ class ForwardConsumer : public Consumer<Config> {
     if (!kReleasesBiasLate) Base::release_bias(tile_);
     if (kReleasesKeysLate) shared_.first_ring.release(tile_);
 
-    if (kSoftmaxOverlaps) finish_values(), pin(probs);
-    next_probs = kSoftmaxOverlaps && &next_probs == &previous_probs ? distinct_copy(probs) : probs;
+    if (kOverlapsValues) finish_values(previous_probs, has_previous), pin(probs);
+    next_probs = kOverlapsValues && &next_probs == &previous_probs ? distinct_copy(probs) : probs;
     if (!kOpensWork) {
-      if (moved) {
-        softmax_.template rescale<kScreens>(out_);
-        if (kSumsByProduct) softmax_.template rescale<kScreens>(row_sums_);
-        if (kMayScreen && !kScreens && softmax_.has_stopped_betting()) {
-          shared_.works.report_wide_spread();
-        }
-      }
+      if (moved) rescale<kScreens>();
     } else if (has_previous) {
       store_previous_work(previous_softmax, previous_total);
     }
@@ -207,6 +239,16 @@ class ForwardConsumer : public Consumer<Config> {
       Base::clear_holes(work.columns, tile.column, shared_.second[tile_ % Config::kSecondStages]);
     }
     ++tile_;
+  }
+
+  // Takes a turn, which the caller passes on, for this tile's Q K^T and the previous tile's P V.
+  TE_DEVICE void start_products(KeyProduct<Config>& product, Probs& previous_probs,
+                                bool has_previous = true) {
+    shared_.first_ring.wait(tile_);
+    turns_.wait();
+    product.start(shared_.held_first[item_ % Config::kHeldStages][group()], shared_,
+                  tile_ % Config::kFirstStages);
+    start_values(previous_probs, has_previous);
   }
 
   TE_DEVICE void start_values(Probs& probs, bool are_real = true) {
@@ -224,6 +266,17 @@ class ForwardConsumer : public Consumer<Config> {
   TE_DEVICE void await_values() {
     await_products<0>(out_);
     if constexpr (kSumsByProduct) pin(row_sums_);
+  }
+
+  TE_DEVICE void finish_values(Probs& probs, bool are_real = true) {
+    await_values(), pin(probs);
+    if (are_real) shared_.second_ring.release(tile_ - 1);
+  }
+
+  template <bool kHasMoved>
+  TE_DEVICE void rescale() {
+    softmax_.template rescale<kHasMoved>(out_);
+    if constexpr (kSumsByProduct) softmax_.template rescale<kHasMoved>(row_sums_);
   }
 
   TE_DEVICE RowTotal finish_previous_rows() const {
@@ -266,6 +319,7 @@ class ForwardConsumer : public Consumer<Config> {
   Fragment<Config::kHeadV> out_ = {};
   Fragment<8> row_sums_ = {};  // of the rounded probabilities
   bool out_is_live_ = false;   // or else the next P V overwrites it
+  int winnings_ = kStake;      // of this warp's bets
   Probs probs_ = {};
   OnlineSoftmax<Config> softmax_;
 };

@@ -43,9 +43,11 @@ bool add_all() {
     add_each<3, 128, Stages<3, 4, 4>, Plain, Masked, Only<kSoftcap>, Only<kAlibi>,
              Only<kDropout>>();
     add_each<3, 128, Stages<2, 2, 2, 2>, Only<kBias>>();
+    add_each<4, 64, Stages<2, 6, 6>, Only<kDropout>>(1.03);
+    add_each<4, 64, Stages<2, 3, 3, 3>, Only<kBias, kDropout>>(0.85);
     add_each<2, 128, Stages<3, 4, 4>, Plain, Masked, With<kSoftcap>, With<kAlibi>, With<kDropout>>(
         0.8);
-    add_each<2, 128, Stages<3, 4, 4>, Only<kDropout>>(0.88);
+    add_each<2, 128, Stages<3, 4, 4>, Only<kDropout>>(0.85);
     add_each<2, 128, Stages<2, 3, 3, 3>, Only<kBias, kDropout>, With<kBias>, With<kBias, kDropout>,
              General>(0.8);
     add_each<3, 64, Stages<3, 4, 4>, Plain>(0.85);

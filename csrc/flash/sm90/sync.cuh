@@ -155,4 +155,14 @@ TE_DEVICE void sync_group(int group) {
   asm volatile("bar.sync %0, %1;" ::"r"(1 + group), "n"(kGroupThreads) : "memory");
 }
 
+// Whether it is true for any thread of the group, all of which must ask.
+TE_DEVICE bool any_in_group(int group, bool condition) {
+  uint32_t any;
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %3, 0; bar.red.or.pred p, %1, %2, p; selp.b32 %0, 1, 0, p; }"
+      : "=r"(any)
+      : "r"(1 + group), "n"(kGroupThreads), "r"(int{condition}));
+  return warp_uniform(any);
+}
+
 }  // namespace te_attn::flash::sm90

@@ -13,7 +13,7 @@ class WorkQueue {
   TE_DEVICE void init() {
     ring_.init(Config::kThreads / 32 - 1 - Config::kRoundsDq);
     nearly_done_.init(1);
-    has_run_out_ = is_spread_widely_ = false;
+    has_run_out_ = has_given_up_betting_ = false;
   }
 
   TE_DEVICE const Work& at(uint32_t item) const { return works_[ring_.stage_of(item)]; }
@@ -26,8 +26,9 @@ class WorkQueue {
   // Whether the last work has been handed out, for a warp that takes none itself.
   TE_DEVICE bool has_run_out() const { return warp_uniform<int>(has_run_out_); }
 
-  // Marks the block's later works as having widely spread scores, so that they are screened.
-  TE_DEVICE void report_wide_spread() { is_spread_widely_ = true; }
+  // Has a forward screen the scores of the block's later works.
+  TE_DEVICE void give_up_betting() { has_given_up_betting_ = true; }
+  TE_DEVICE bool has_given_up_betting() const { return has_given_up_betting_; }
 
   // Calls visit(work, item) for each of this block's works.
   template <typename Visit>
@@ -78,7 +79,6 @@ class WorkQueue {
     };
     on_lanes(1, [&](int) {
       describe_place<Config>(params, place_of<Config::kHoles>(params, index), work);
-      if (Config::kPass == Pass::kForward) work.is_spread_widely = is_spread_widely_;
     });
     if (!work.exists()) return;
     on_lanes(2, [&](int lane) {
@@ -94,7 +94,7 @@ class WorkQueue {
   Ring<kSlots> ring_;
   Barrier nearly_done_;
   volatile bool has_run_out_;
-  volatile bool is_spread_widely_;
+  volatile bool has_given_up_betting_;
   Work works_[kSlots];
 };
 

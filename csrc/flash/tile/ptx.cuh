@@ -72,6 +72,9 @@ TE_DEVICE void add_to_global(float* target, const float* four_values) {
 #endif
 }
 
+// Gives a variable whatever some register holds, at no cost.
+TE_DEVICE void leave_undefined(float& value) { asm volatile("" : "=f"(value)); }
+
 // A kernel may be started while the one before it is finishing. Each calls this before it touches
 // global memory.
 TE_DEVICE void wait_for_previous_kernel() {

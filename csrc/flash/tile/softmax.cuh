@@ -98,24 +98,22 @@ class OnlineSoftmax {
     return true;
   }
 
-  // Bets as update_with_stale_max does, for a kernel that turns to screening after a few lost bets.
-  // It seldom needs the maxima here, so one path finds them, which keeps the code short.
-  template <typename BiasSource, typename MakeRoom>
-  TE_DEVICE bool update_until_screening(const ScoreTile& tile, const BiasSource& bias,
-                                        const Kept& kept, Scores& scores, Probs& probs,
-                                        MakeRoom make_room) {
-    finish_and_mask_scores(tile, bias, scores);
+  // The bet alone, on a tile with no mask or feature. If this returns false, the tile needs
+  // `update`. The first columns are exponentiated before `make_room`, which may have to wait.
+  template <int kEarlyColumns, typename MakeRoom>
+  TE_DEVICE bool try_bet(const ScoreConstants& constants, const Scores& scores, Probs& probs,
+                         MakeRoom make_room) {
+    Scores weights;
+    // An unsettled bet is lost anyway. These tests keep ptxas from moving work across the wait.
+    weights.for_each([](float& weight, int, int) { leave_undefined(weight); });
+    if (is_settled_) exponentiate_columns<0, kEarlyColumns>(constants, scores, max_, weights);
     make_room();
-    if (is_settled_) {
-      if (add_if_bet_is_won(exponentiate(tile, kept, scores, max_, probs))) return false;
-      --lost_bets_left_;
-    }
-    const Origins origins = raise_max(tile.params.constants, scores, lane_maxima(scores));
-    add(exponentiate(tile, kept, scores, origins.of_row, probs));
-    return true;
+    if (kEarlyColumns == 0 && !is_settled_) return false;
+    exponentiate_columns<kEarlyColumns, kColumns>(constants, scores, max_, weights);
+    return add_if_bet_is_won(round_and_sum(weights, probs), is_settled_);
   }
 
-  // For scores that would lose that bet too often. Each lane makes sure that its own scores raise
+  // For scores that would lose bets too often. Each lane makes sure that its own scores raise
   // no maximum, which is quicker than finding the rows'. Returns whether the maxima may have moved.
   template <typename BiasSource, typename MakeRoom>
   TE_DEVICE bool update_after_screening(const ScoreTile& tile, const BiasSource& bias,
@@ -138,11 +136,10 @@ class OnlineSoftmax {
     return may_move;
   }
 
-  // The bet alone, on a tile with no mask or feature whose sums are yet to be descaled: that then
-  // costs nothing. If this returns false, the tile needs `update`.
+  // As try_bet, on sums that are yet to be descaled: that then costs nothing.
   template <typename Product>
-  TE_DEVICE bool try_stale_max(const ScoreConstants& constants, const Product& product,
-                               Probs& probs) {
+  TE_DEVICE bool try_bet_descaling(const ScoreConstants& constants, const Product& product,
+                                   Probs& probs) {
     if (!is_settled_) return false;
     Scores weights;
     float chains[2][4] = {};  // four for each row, so that an addition seldom waits for the last
@@ -160,7 +157,8 @@ class OnlineSoftmax {
     return add_if_bet_is_won(sums);
   }
 
-  TE_DEVICE bool has_stopped_betting() const { return lost_bets_left_ <= 0; }
+  TE_DEVICE bool is_settled() const { return is_settled_; }
+  TE_DEVICE bool is_spread_widely() const { return is_spread_widely_; }
   TE_DEVICE float max(int half) const { return max_[half]; }
   TE_DEVICE float correction(int half) const { return correction_[half]; }
   TE_DEVICE float sum(int half) const { return quad_sum(sum_[half]); }
@@ -323,17 +321,31 @@ class OnlineSoftmax {
                                        [&](auto hide) { finish_scores(tile, bias, hide, scores); });
   }
 
-  TE_DEVICE static Sums exponentiate(const ScoreTile& tile, const Kept& kept, Scores weights,
-                                     const float (&origin)[2], Probs& probs) {
-    const float log2_unit = tile.params.constants.log2_unit;
+  template <int kBegin, int kEnd>
+  TE_DEVICE static void exponentiate_columns(const ScoreConstants& constants, const Scores& scores,
+                                             const float (&origin)[2], Scores& weights) {
+    const float log2_unit = constants.log2_unit;
     const float shift[2] = {origin[0] * log2_unit, origin[1] * log2_unit};
-    weights.for_each([&](float& score, int half, int) {
-      score = fast_exp2(fmaf(score, log2_unit, -shift[half]));
+    weights.for_each([&](float& weight, int half, int column) {
+      if (kBegin <= column && column < kEnd) {
+        weight = fast_exp2(fmaf(scores.at(half, column), log2_unit, -shift[half]));
+      }
     });
+  }
+
+  TE_DEVICE static Sums round_and_sum(Scores weights, Probs& probs) {
     Sums sums{};
     probs = to_operand<typename Config::Probability>(weights);
     weights.for_each([&](float weight, int half, int) { sums.of_row[half] += weight; });
     if constexpr (kIsPrecise && !Config::kHasOnes) add_row_sums<Element>(probs, sums.rounded);
+    return sums;
+  }
+
+  TE_DEVICE static Sums exponentiate(const ScoreTile& tile, const Kept& kept, const Scores& scores,
+                                     const float (&origin)[2], Probs& probs) {
+    Scores weights;
+    exponentiate_columns<0, kColumns>(tile.params.constants, scores, origin, weights);
+    const Sums sums = round_and_sum(weights, probs);
     if (Config::has(kDropout, tile.params.features)) kept.drop(probs);
     return sums;
   }
@@ -346,8 +358,9 @@ class OnlineSoftmax {
     }
   }
 
-  TE_DEVICE bool add_if_bet_is_won(const Sums& sums) {
-    if (!__all_sync(kAllLanes, sums.of_row[0] + sums.of_row[1] < kLargestSum)) return false;
+  TE_DEVICE bool add_if_bet_is_won(const Sums& sums, bool may_win = true) {
+    const bool fits = sums.of_row[0] + sums.of_row[1] < kLargestSum;
+    if (!__all_sync(kAllLanes, may_win & fits)) return false;
     add(sums);
     return true;
   }
@@ -415,10 +428,12 @@ class OnlineSoftmax {
     if constexpr (Config::kSkipsRowMax) {
       // Among scores that are spread widely, a new maximum is likely to be far above the old.
       const float gap = (tile_max[1] - scores.at(1, 0)) * constants.log2_unit;
-      const int wide_gaps = __popc(__ballot_sync(kAllLanes, gap > kWideGap && gap < kMaskedGap));
-      if (kMayScreen && wide_gaps >= 16) lost_bets_left_ = 0;
-      is_settled_ = !any_is_large && constants.max_slack > 0 && lost_bets_left_ > 0 &&
-                    (kHasTrend || wide_gaps < 16);
+      is_spread_widely_ =
+          __popc(__ballot_sync(kAllLanes, gap > kWideGap && gap < kMaskedGap)) >= 16;
+      // Where there is screening to turn to, the kernel decides whether bets are worth making.
+      const bool is_worth_betting =
+          kMayScreen || (lost_bets_left_ > 0 && (kHasTrend || !is_spread_widely_));
+      is_settled_ = !any_is_large && constants.max_slack > 0 && is_worth_betting;
     }
     if (any_is_large) {
       // Such a row's maximum is subtracted before its scores are scaled, which is exact.
@@ -439,7 +454,8 @@ class OnlineSoftmax {
   // large or very negative, every score does.
   int limits_[2] = {kEveryScore, kEveryScore};
   int lost_bets_left_ = 2;
-  bool is_settled_ = false;  // the warp's rows have maxima of moderate size, likely to last
+  bool is_spread_widely_ = false;  // as of the last tile whose maxima were found
+  bool is_settled_ = false;        // the warp's rows have maxima of moderate size, likely to last
 };
 
 }  // namespace te_attn::flash

@@ -22,6 +22,7 @@ class TileWalk {
   }
 
   TE_DEVICE bool done() const { return column_ < begin_; }
+  TE_DEVICE bool has_tile_from(int column) const { return column_ >= larger(column, begin_); }
   TE_DEVICE int column() const { return column_; }
   // At most, and not counting the current one.
   TE_DEVICE int tiles_left() const {

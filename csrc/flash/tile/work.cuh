@@ -119,7 +119,6 @@ struct Work {
   uint64_t seed;
   Reach reach[kMaxGroups];               // of each group of rows that is computed apart
   float product_descale, value_descale;  // of e4m3 inputs
-  bool is_spread_widely;                 // as the scores of the block's earlier works were
 
   TE_DEVICE bool exists() const { return batch >= 0; }
 };
