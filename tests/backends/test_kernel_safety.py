@@ -340,9 +340,10 @@ def test_tiles_for_short_rows(target):
 def tall_dropout_cases():
     """Whole waves of works for the tiles with four groups."""
     full = Case(500, 500, 11, 12, 12, 64, 64, dropout=0.1, lse=True)
+    causal = full.but(seq_q=1000, seq_kv=1000, mask_type="causal", train=False)
     return [
         case.but(**bias)
-        for case in (full, full.but(mask_type="causal"))
+        for case in (full, causal)
         for bias in ({}, {"bias_type": "post_scale_bias", "bias_axes": "1hqk"})
     ]
 

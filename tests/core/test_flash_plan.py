@@ -26,6 +26,9 @@ def test_a_small_call_needs_fewer_keys_for_one_pass():
     sizes = {"seq_q": 1276, "seq_kv": 1276, "heads": 20, "kv_heads": 20, "mask_type": "no_mask"}
     assert planned(batch=2, **sizes).one_pass
     assert not planned(batch=32, **sizes).one_pass
+    sizes |= {"seq_q": 512, "seq_kv": 512}
+    assert planned(batch=1, **sizes).one_pass
+    assert not planned(batch=8, **sizes).one_pass
 
 
 def test_determinism_overrules_the_switch():

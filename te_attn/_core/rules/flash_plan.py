@@ -103,7 +103,7 @@ def _one_pass_pays(problem: Problem, uses_sm90: bool) -> bool:
     head = max(problem.head_qk, problem.head_v)
     fewest_keys: float = 384
     if uses_sm90 and not problem.dropout:
-        for_large_call = 520 if head <= 48 else 860 if head <= 64 else 960
+        for_large_call = 520 if head <= 48 else 830 if head <= 64 else 1000
         # The larger the call, the less of that copy stays in L2, and the less a launch counts.
         size = 4 * _queries(problem) * head / _LARGE_SUMS_BYTES
         fewest_keys = max(fewest_keys, for_large_call * min(size**0.25, 1.5))
