@@ -85,12 +85,20 @@ const int* mask_order_for(const Params& params, const Kernel& kernel, const Sche
   return order.at<int>(0, schedule.transposed, height - 1);
 }
 
+// Whether a head's two tiles differ so little that they are best run side by side, as equal ones
+// are. A fixed stride then gives each block the long one and the short one in turn.
+bool pairs_off(const Kernel& kernel, const Schedule& schedule) {
+  return kernel.family == Family::kSm90 && kernel.pass != Pass::kDecode && schedule.tiles == 2 &&
+         kernel.rows <= 128;
+}
+
 void order_works(const Call& call, const Params& params, const Kernel& kernel, Schedule& schedule) {
   const Problem& problem = params.problem;
   const bool bounded_left = problem.window_left < kUnbounded;
   const bool bounded_right = problem.window_right < kUnbounded;
-  const bool uneven = bounded_left || bounded_right || params.mask ||
-                      is_ragged(params.inputs.q_rows) || is_ragged(params.inputs.kv_rows);
+  const bool is_banded = (bounded_left || bounded_right) && !pairs_off(kernel, schedule);
+  const bool uneven = is_banded || params.mask || is_ragged(params.inputs.q_rows) ||
+                      is_ragged(params.inputs.kv_rows);
   schedule.last_tile_first = schedule.transposed ? bounded_left && !bounded_right : bounded_right;
 
   const int sum_bytes = sums_dq(kernel.pass) ? 4 * problem.head_qk : 0;
