@@ -41,11 +41,15 @@ bool is_latent(const Target& target, const Params& params) {
 
 unsigned features_in(Family family, Pass pass, const Params& params) {
   const bool stages_bias = family == Family::kSm90 || pass != Pass::kDbias;
-  const bool is_usual_bias = params.bias_words() == 1 && sm90::can_map_bias(params);
+  const bool is_float32 = params.inputs.bias && params.bias_words() == 2;
+  const bool has_float32_kernels = family == Family::kSm90 && pass != Pass::kDbias;
+  const bool is_usual_bias = (!is_float32 || has_float32_kernels) && sm90::can_map_bias(params);
   const bool is_rare = (stages_bias && params.inputs.bias && !is_usual_bias) ||
                        (family != Family::kSm90 && params.inputs.page_table);
+  const unsigned float32_bias = is_float32 && has_float32_kernels ? kFloat32Bias : 0;
   // Any kernel that has room for ALiBi has room for a score function in its place.
-  return params.features | (is_rare ? kRare : 0) | (params.score_on_host ? kAlibi : 0);
+  return params.features | float32_bias | (is_rare ? kRare : 0) |
+         (params.score_on_host ? kAlibi : 0);
 }
 
 std::tuple<int, int, int> size_of(const Kernel& kernel) {

@@ -12,9 +12,11 @@ enum Feature : unsigned {
   kDropout = 8,
   kMasks = 16,  // an arbitrary mask, or padding given as a mask
   // Whatever is too rare for kernels of its own: pages on mma.sync, a scale that cannot be folded
-  // into the exponential, a bias that is float32 or that TMA cannot read, dropout in a shard,
-  // the maximum logit with batch invariance.
+  // into the exponential, a bias that TMA cannot read, dropout in a shard, the maximum logit with
+  // batch invariance.
   kRare = 32,
+  kScaledBias = 64,    // beside kBias, if it comes before the scale
+  kFloat32Bias = 128,  // beside kBias, in the sm90 family. Elsewhere it is rare
 };
 
 // A run-time test splits a kernel's loop into blocks that the compiler cannot interleave, which
@@ -36,6 +38,8 @@ struct With : Variant<(kFeatures | ...), kMasks> {};
 // Being ready for masks costs a forward up to a tenth of its speed, and a backward little.
 template <Feature... kFeatures>
 struct Only : Variant<(kFeatures | ...), 0> {};
-struct General : Variant<0, kSoftcap | kBias | kAlibi | kDropout | kMasks | kRare> {};
+// It always multiplies by the bias's scale, which costs little beside reading so wide a bias.
+struct WithFloat32Bias : Variant<kBias | kFloat32Bias, kMasks | kScaledBias> {};
+struct General : Variant<0, ~0u> {};
 
 }  // namespace te_attn::flash

@@ -53,12 +53,14 @@ ScoreConstants constants_for(const Target& target, const Problem& problem, const
 unsigned features_of(const Params& params) {
   const Inputs& inputs = params.inputs;
   const bool is_shard = inputs.q_rows.offsets || inputs.kv_rows.offsets;
+  const bool has_factor = params.constants.factor != 1;
   const auto bit = [](Feature feature, bool present) { return present ? feature : 0u; };
   return bit(kSoftcap, params.constants.cap_input != 0) | bit(kBias, bool{inputs.bias}) |
          bit(kAlibi, bool{inputs.slopes}) | bit(kDropout, bool{inputs.seed}) |
          bit(kMasks,
              inputs.mask || inputs.mask_blocks || inputs.q_rows.padding || inputs.kv_rows.padding) |
-         bit(kRare, params.constants.factor != 1 || (inputs.seed && is_shard) ||
+         bit(kScaledBias, has_factor && inputs.bias) |
+         bit(kRare, (has_factor && !inputs.bias) || (inputs.seed && is_shard) ||
                         (params.outputs.row_max && params.problem.batch_invariant));
 }
 

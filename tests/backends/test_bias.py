@@ -46,6 +46,34 @@ def test_long_rows_with_and_without_dropout(target, axes):
 
 
 @pytest.mark.parametrize("backward", ["one_pass", "two_pass"])
+@pytest.mark.parametrize("head", [64, 128])
+@targets.on([targets.SM90])
+def test_a_float32_bias_over_many_works(target, head, backward):
+    case = Case(570, 576, 12, 5, 5, head, head, bias_type="post_scale_bias", bias_axes="1hqk")
+    case = case.but(bias_fp32=True, backward=backward)
+    check([case, case.but(bias_type="pre_scale_bias", mask_type="causal")], target)
+
+
+@pytest.mark.parametrize("scale", [1e-3, 0.125, 0.3])
+@targets.on(targets.FLASH_FAMILIES)
+def test_a_bias_before_the_scale_may_be_the_lowest_number(target, scale):
+    for is_float32 in (False, True):
+        case = BIASED.but(bias_type="pre_scale_bias", scale=scale, bias_fp32=is_float32)
+        data = make_data(case, target.device)
+        data.bias[:, :, :70] = data.bias[..., 100:] = torch.finfo(data.bias.dtype).min
+        check(case, target, data)
+
+
+@pytest.mark.parametrize("backward", ["one_pass", "two_pass"])
+@pytest.mark.parametrize("head", [64, 72, 96, 128])
+@targets.on([targets.SM90])
+def test_alibi_in_small_and_large_tiles(target, head, backward):
+    few = Case(300, 700, 1, 3, 3, head, head, bias_type="alibi", backward=backward)
+    many = few.but(seq_q=640, seq_kv=640, batch=4, heads=12, kv_heads=6, mask_type="causal")
+    check([few, many, many.but(seq_q=50, seq_kv=70, batch=40, mask_type="no_mask")], target)
+
+
+@pytest.mark.parametrize("backward", ["one_pass", "two_pass"])
 @pytest.mark.parametrize("sizes", ["d64", "d128", "d192", "d256"])
 @targets.on([targets.SM90])
 def test_one_row_for_all_queries(target, sizes, backward):

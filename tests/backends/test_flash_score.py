@@ -71,6 +71,8 @@ def band(seq_q, seq_kv, left, right):
         SM90.param(by_distance, 64, "one_pass", {}, suffix="-distance"),
         SM90.param(by_distance, 128, "two_pass", {}, suffix="-distance-two-passes"),
         SM90.param(by_position, 128, "one_pass", {}, suffix="-position"),
+        SM90.param(by_distance, 80, "one_pass", {}, suffix="-d80"),
+        SM90.param(by_position, 96, "two_pass", {}, suffix="-d96"),
         SM90.param(capped, 64, "one_pass", {}, suffix="-capped"),
         SM90.param(rising_to_the_left, 128, "", {}, suffix="-rising"),
         SM90.param(by_position, 64, "", {"dtype": torch.float32}, suffix="-float32"),

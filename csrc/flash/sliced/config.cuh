@@ -25,7 +25,7 @@ struct SharedSlices : Slices<ElementType, kQk, kV, kSliceCount> {
 };
 
 // A bias and nothing else. To the other families a float32 one is rare.
-struct Biased : Variant<kBias, kRare> {};
+struct Biased : Variant<kBias, kRare | kScaledBias> {};
 
 template <typename HeadSlices, typename Features, Pass kPass, typename TensorCores, int kTileRows,
           int kTileColumns, int kBlocks>

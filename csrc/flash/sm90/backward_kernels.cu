@@ -32,6 +32,13 @@ void add_unbiased(float pace = 1) {
       pace);
 }
 
+// Those that read one.
+template <Pass kPass, int kColumns, typename Buffers, typename... Others>
+void add_biased() {
+  add_each<kPass, kColumns, Buffers, With<kBias>, With<kBias, kScaledBias>, WithFloat32Bias,
+           Others..., General>();
+}
+
 template <typename... Variants>
 void add_bias_passes() {
   const auto add_one = [](auto shape) {
@@ -57,23 +64,23 @@ bool add_all() {
     add_each<Pass::kDqDkDv, 128, Unfolded<Stages<2, 2, 2>>, Plain, With<kDropout>>(0.92);
     add_tall<Pass::kDq, Stages<2, 4, 4>, Plain, Masked>();
     add_unbiased<Pass::kDq, 128, Stages<3, 3, 3>>(0.92);
-    add_each<Pass::kDq, 128, Stages<2, 2, 2, 2>, With<kBias>, With<kBias, kDropout>, General>();
+    add_biased<Pass::kDq, 128, Stages<2, 2, 2, 2>, With<kBias, kDropout>>();
     add_tall<Pass::kDkDv, Stages<2, 4, 4>, Plain>();
     add_unbiased<Pass::kDkDv, 64, Unfolded<Stages<3, 4, 4>>>(0.88);
-    add_each<Pass::kDkDv, 64, Stages<2, 4, 4, 4>, With<kBias>, With<kBias, kDropout>, General>();
+    add_biased<Pass::kDkDv, 64, Stages<2, 4, 4, 4>, With<kBias, kDropout>>();
     add_bias_passes<With<kBias>, With<kBias, kDropout>, General>();
   } else if constexpr (kHeadQk <= 96) {
-    add_each<Pass::kDqDkDv, 64, Stages<1, 2, 2>, Plain>();
+    add_each<Pass::kDqDkDv, 64, Stages<1, 2, 2>, Plain, Only<kAlibi>>();
     add_tall<Pass::kDq, Stages<1, 3, 3>, Plain>();
-    add_each<Pass::kDq, 64, Stages<2, 3, 3>, Plain>(0.9);
-    add_each<Pass::kDkDv, 64, Stages<2, 2, 2>, Plain>();
+    add_each<Pass::kDq, 64, Stages<2, 3, 3>, Plain, Only<kAlibi>>(0.9);
+    add_each<Pass::kDkDv, 64, Stages<2, 2, 2>, Plain, Only<kAlibi>>();
   } else if constexpr (kHeadQk == 128) {
     add_unbiased<Pass::kDqDkDv, 64, Stages<1, 2, 2>>();
-    add_each<Pass::kDqDkDv, 64, Stages<1, 2, 2, 2>, With<kBias>, General>();
+    add_biased<Pass::kDqDkDv, 64, Stages<1, 2, 2, 2>>();
     add_unbiased<Pass::kDq, 64, Stages<2, 3, 3>>();
-    add_each<Pass::kDq, 64, Stages<1, 3, 3, 3>, With<kBias>, General>();
+    add_biased<Pass::kDq, 64, Stages<1, 3, 3, 3>>();
     add_unbiased<Pass::kDkDv, 64, Unfolded<Stages<2, 3, 3>>>();
-    add_each<Pass::kDkDv, 64, Stages<1, 3, 3, 3>, With<kBias>, General>();
+    add_biased<Pass::kDkDv, 64, Stages<1, 3, 3, 3>>();
     add_bias_passes<With<kBias>, General>();
   } else if constexpr (kHeadV == 128) {
     add_each<Pass::kDq, 64, Stages<1, 3, 3>, Plain>();

@@ -54,8 +54,10 @@ class ForwardConsumer : public Consumer<Config> {
   static constexpr bool kSkipsFirstTile = !kAlternates;
   static constexpr bool kSkipsLaterTiles =
       Config::kRows != Config::kColumns || Config::kPass == Pass::kDecode || Config::kWidensKeys;
-  // While the next scores are awaited, the release's fence costs nothing. Dropout uses that time.
-  static constexpr bool kReleasesBiasLate = !Config::may_have(kDropout);
+  // While the next scores are awaited, the release's fence costs nothing. Dropout uses that time,
+  // and a float32 bias has too few buffers to wait.
+  static constexpr bool kReleasesBiasLate =
+      !Config::may_have(kDropout) && !Config::may_have(kFloat32Bias);
   // In these tiles a bet that is won takes 3% to 7% less than screening, so it has its own loop.
   static constexpr bool kBetsFirst =
       kScreens && Config::kPass == Pass::kForward &&

@@ -48,28 +48,30 @@ bool add_all() {
     add_each<2, 128, Stages<3, 4, 4>, Plain, Masked, With<kSoftcap>, With<kAlibi>, With<kDropout>>(
         0.8);
     add_each<2, 128, Stages<3, 4, 4>, Only<kDropout>>(0.85);
-    add_each<2, 128, Stages<2, 3, 3, 3>, Only<kBias, kDropout>, With<kBias>, With<kBias, kDropout>,
-             General>(0.8);
+    add_each<2, 128, Stages<2, 3, 3, 3>, Only<kBias, kDropout>, With<kBias>,
+             With<kBias, kScaledBias>, With<kBias, kDropout>, General>(0.8);
+    add_each<2, 128, Stages<2, 2, 2, 4>, WithFloat32Bias>(0.8);
     add_each<3, 64, Stages<3, 4, 4>, Plain>(0.85);
     add_each<2, 48, Twice, Plain>(0.78);
-    add_each<1, 128, Resident<2, Stages<3, 2, 3>>, Plain>(0.7);
+    add_each<1, 128, Resident<2, Stages<3, 2, 3>>, Plain, Only<kAlibi>>(0.7);
     add_decoding<3, 128, Stages<2, 4, 4>, Plain>(0.98);
     add_decoding<2, 128, Stages<2, 4, 4>, Plain>(0.75);
     add_decoding<1, 128, Stages<2, 2, 2>, Plain, General>(0.52);
   } else if constexpr (kHeadQk <= 96) {
     add_each<3, 80, Stages<2, 3, 3>, Plain>();
-    add_each<2, 128, Stages<3, 2, 2>, Plain>(0.94);
+    add_each<2, 128, Stages<3, 2, 2>, Plain, Only<kAlibi>>(0.94);
     add_each<2, 80, Stages<3, 3, 3>, Plain>(0.84);
     add_each<2, 64, Stages<3, 4, 4>, Plain>(0.83);
-    add_each<1, 64, Resident<2, Stages<2, 2, 2>>, Plain>(0.64);
+    add_each<1, 64, Resident<2, Stages<2, 2, 2>>, Plain, Only<kAlibi>>(0.64);
   } else if constexpr (kHeadQk == 128) {
     add_each<2, 128, Stages<3, 2, 2>, Plain, Only<kAlibi>, Only<kDropout>>();
     add_each<2, 128, Stages<3, 2, 2>, Masked, With<kSoftcap>, With<kAlibi>, With<kDropout>>();
-    add_each<2, 128, Stages<1, 2, 2, 2>, With<kBias>, General>();
+    add_each<2, 128, Stages<1, 2, 2, 2>, With<kBias>, With<kBias, kScaledBias>, General>();
+    add_each<2, 64, Stages<2, 3, 3, 4>, WithFloat32Bias>(0.86);
     add_each<3, 64, Stages<2, 3, 3>, Plain>(0.95);
     add_each<2, 80, Stages<3, 3, 3>, Plain>(0.88);
     add_each<2, 64, Stages<3, 4, 4>, Plain>(0.86);
-    add_each<1, 64, Resident<2, Stages<2, 2, 2>>, Plain>(0.67);
+    add_each<1, 64, Resident<2, Stages<2, 2, 2>>, Plain, Only<kAlibi>>(0.67);
     add_each<1, 128, Stages<2, 3, 3>, Plain>(0.7);
     add_decoding<3, 64, Stages<2, 3, 3>, Plain>(1);
     add_decoding<2, 128, Stages<2, 2, 2>, Plain>(0.95);

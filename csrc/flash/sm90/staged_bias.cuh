@@ -7,7 +7,7 @@
 namespace te_attn::flash::sm90 {
 
 // A view of the buffers and their ring in a kernel's storage. A tile fills one buffer, or two if it
-// is float32: one for each half of its keys. Only General kernels take float32.
+// is float32: one for each half of its keys.
 template <typename Config, typename Storage>
 class StagedBias {
   using Buffer = std::remove_extent_t<decltype(Storage::bias)>;
@@ -31,7 +31,7 @@ class StagedBias {
                   smaller(head, size[1] - 1), query, key * parts() + part * Buffer::kColumns,
                   landed);
       }
-      if (Config::kGeneral) __syncwarp();
+      if (Config::kGeneral || kHoldsFloats) __syncwarp();
     }
   }
 
@@ -67,7 +67,9 @@ class StagedBias {
   }
 
  private:
-  TE_DEVICE int parts() const { return Config::kGeneral ? params_.bias_words() : 1; }
+  static constexpr bool kHoldsFloats = Config::kRequired & kFloat32Bias;
+
+  TE_DEVICE int parts() const { return Config::kGeneral ? params_.bias_words() : 1 + kHoldsFloats; }
   TE_DEVICE int row_step() const { return params_.has_bias_by_key() ? 0 : kSlabRowBytes; }
   TE_DEVICE void add(float& score, float bias) const {
     score = fmaf(score, params_.constants.product_weight, bias);

@@ -97,8 +97,9 @@ TE_DEVICE void add_biases(const ScoreTile& tile, const BiasSource& bias,
   const Params& params = tile.params;
   if constexpr (Config::kHasFunction) Config::apply_function(tile, scores);
   if (Config::has(kBias, params.features)) bias.add_to(tile, scores);
-  if (Config::kGeneral && params.constants.factor != 1) {
-    scores.for_each([&](float& score, int, int) { score *= params.constants.factor; });
+  if (Config::kGeneral ? params.constants.factor != 1 : Config::may_have(kScaledBias)) {
+    // Fused into a later subtraction, the product would not round alike in every pass.
+    scores.for_each([&](float& x, int, int) { x = __fmul_rn(x, params.constants.factor); });
   }
   if (Config::has(kAlibi, params.features)) add_alibi<Config>(tile, scores);
 }
