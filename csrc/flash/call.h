@@ -90,8 +90,8 @@ class Call {
     enqueue(kernel, blocks, cluster_size, threads, shared_bytes, target.is_hopper, arguments...);
   }
 
-  // Blocks that start early crowd onto the first multiprocessors to be free. This spreads them
-  // evenly, for a kernel that has only a few for each, and much memory to move.
+  // Waits for the previous kernel to end. Started early, a small grid would crowd onto the first
+  // multiprocessors to be free, and have only their share of the memory bandwidth.
   template <typename... Arguments>
   void launch_after_previous(const void* kernel, int64_t blocks, int threads,
                              const Arguments&... arguments) const {

@@ -38,7 +38,7 @@ struct With : Variant<(kFeatures | ...), kMasks> {};
 // Being ready for masks costs a forward up to a tenth of its speed, and a backward little.
 template <Feature... kFeatures>
 struct Only : Variant<(kFeatures | ...), 0> {};
-// It always multiplies by the bias's scale, which costs little beside reading so wide a bias.
+// Serves pre-scale biases too: one more multiplication costs little beside reading float32.
 struct WithFloat32Bias : Variant<kBias | kFloat32Bias, kMasks | kScaledBias> {};
 struct General : Variant<0, ~0u> {};
 

@@ -85,8 +85,8 @@ const int* mask_order_for(const Params& params, const Kernel& kernel, const Sche
   return order.at<int>(0, schedule.transposed, height - 1);
 }
 
-// Whether a head's two tiles differ so little that they are best run side by side, as equal ones
-// are. A fixed stride then gives each block the long one and the short one in turn.
+// Whether a head has just two row tiles, which are best run one after the other to share keys in
+// L2. A fixed stride then gives each block the long one and the short one in turn.
 bool pairs_off(const Kernel& kernel, const Schedule& schedule) {
   return kernel.family == Family::kSm90 && kernel.pass != Pass::kDecode && schedule.tiles == 2 &&
          kernel.rows <= 128;

@@ -32,7 +32,7 @@ void add_unbiased(float pace = 1) {
       pace);
 }
 
-// Those that read one.
+// The variants that read a bias.
 template <Pass kPass, int kColumns, typename Buffers, typename... Others>
 void add_biased() {
   add_each<kPass, kColumns, Buffers, With<kBias>, With<kBias, kScaledBias>, WithFloat32Bias,

@@ -63,8 +63,9 @@ class ForwardConsumer : public Consumer<Config> {
       kScreens && Config::kPass == Pass::kForward &&
       Config::kRows * Config::kColumns >= 128 * 128 &&
       (Config::kHeadQk == 48 || Config::kHeadQk == 64 || Config::kHeadQk == 128);
-  static constexpr int kStake = 16;  // the won bets that make up for one that a warp loses
-  // A bet exponentiates so many columns while P V ends, and only then needs its registers.
+  // What a lost bet takes from a warp's winnings. A won bet adds 1.
+  static constexpr int kStake = 16;
+  // A bet exponentiates these columns before it waits for P V to free the probabilities' registers.
   static constexpr int kEarlyColumns = kHasRoomBesideValues ? 48 : 0;
   // A work's statistics can be written while its last P V runs. That gains up to 3% where the
   // softmax sets the pace. It costs 1% where the tensor cores do, with dropout, or if precise.
@@ -144,14 +145,14 @@ class ForwardConsumer : public Consumer<Config> {
     }
   }
 
-  // Groups that run different loops are slower than with either, so a block gives up as a whole.
+  // A block is slowest when some groups bet and others screen, so all of them give up together.
   TE_DEVICE bool group_should_bet() {
     if (winnings_ < 0 || softmax_.is_spread_widely()) shared_.works.give_up_betting();
     return !any_in_group(group(), shared_.works.has_given_up_betting() | !softmax_.is_settled());
   }
 
-  // Each clock from the scores' arrival to the next product is lost to the tensor cores, so this
-  // step holds nothing that an unmasked tile does not need.
+  // A later step without masks or features. The next product waits for it, so even a branch that
+  // skips them would slow the kernel.
   TE_DEVICE void betting_step(const ScoreTile& tile, const RowDescales<Config>& descales) {
     static_assert(Config::kStoresByTma, "or the last step would have to release Q");
     KeyProduct<Config> product(descales);
@@ -321,7 +322,7 @@ class ForwardConsumer : public Consumer<Config> {
   Fragment<Config::kHeadV> out_ = {};
   Fragment<8> row_sums_ = {};  // of the rounded probabilities
   bool out_is_live_ = false;   // or else the next P V overwrites it
-  int winnings_ = kStake;      // of this warp's bets
+  int winnings_ = kStake;      // of this warp; below 0, the block gives up betting
   Probs probs_ = {};
   OnlineSoftmax<Config> softmax_;
 };

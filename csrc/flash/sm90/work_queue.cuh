@@ -26,7 +26,7 @@ class WorkQueue {
   // Whether the last work has been handed out, for a warp that takes none itself.
   TE_DEVICE bool has_run_out() const { return warp_uniform<int>(has_run_out_); }
 
-  // Has a forward screen the scores of the block's later works.
+  // After this, a forward's groups screen the scores of all their later works.
   TE_DEVICE void give_up_betting() { has_given_up_betting_ = true; }
   TE_DEVICE bool has_given_up_betting() const { return has_given_up_betting_; }
 
