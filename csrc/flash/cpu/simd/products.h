@@ -16,8 +16,8 @@ void multiply_block(const Product& product, int first_row, int first_column) {
   const float* left = product.left + first_row * row_stride;
   const float* right = product.right + first_column;
   Floats sums[kRows][kVectors] = {};
-  int remaining = product.depth;
-  do {
+#pragma GCC unroll 4
+  for (int step = 0; step < product.depth; ++step) {
 #pragma GCC unroll 8
     for (int row = 0; row < kRows; ++row) {
 #pragma GCC unroll 8
@@ -27,7 +27,7 @@ void multiply_block(const Product& product, int first_row, int first_column) {
     }
     left += product.left_depth_stride;
     right += product.right_stride;
-  } while (--remaining > 0);
+  }
 
   float* const result = product.result + first_row * result_stride + first_column;
   const float* const rescale = product.rescale;

@@ -67,12 +67,12 @@ struct Exponential {
     const Floats rounded = x * kLog2E + kRounder;
     power = same_bits<Floats>(same_bits<Words>(rounded) << 23);
     const Floats rest = x - (rounded - kRounder) * kLn2;
-    Floats series = rest * (1.f / 5040) + 1.f / 720;
-    series = series * rest + 1.f / 120;
-    series = series * rest + 1.f / 24;
-    series = series * rest + 1.f / 6;
-    series = series * rest + 1.f / 2;
-    excess = (series * rest + 1) * rest;
+    // The minimax fit to expm1 within ln(2) / 2, off by at most 1.4e-8 of it. Pairing the terms
+    // (Estrin's scheme) halves the chain of steps that wait for each other.
+    const Floats square = rest * rest;
+    const Floats low = rest * 0.166665435f + 0.49999997f;
+    const Floats high = square * 0.00138825213f + (rest * 0.00836652052f + 0.0416672006f);
+    excess = square * (square * high + low) + rest;
   }
 };
 
