@@ -56,13 +56,14 @@ class BackwardWorker {
     const std::optional<ScoreGradients> found = differentiator_.of(tile, key_tile, keys);
     if (!found) return;
     if (found->softcap_derivative) math.scale(found->dscores, found->softcap_derivative);
+    const Strips strips = tile.strips(keys);
     if (task.writes_dq) {
-      add_over_keys(math, found->dscores, key_tile.k(keys.begin), head_qk, tile.dq);
+      add_over_keys(math, found->dscores, strips, key_tile.k(keys.begin), head_qk, tile.dq);
     }
     if (task.writes_dkv) {
       const int row = keys.begin - task.keys.begin;
-      add_over_lanes(math, found->dscores, tile.queries.rows, head_qk, dk_[row]);
-      add_over_lanes(math, found->probs, tile.dout.rows, head_v, dv_[row]);
+      add_over_lanes(math, found->dscores, strips, tile.queries.rows, head_qk, dk_[row]);
+      add_over_lanes(math, found->probs, strips, tile.dout.rows, head_v, dv_[row]);
     }
   }
 

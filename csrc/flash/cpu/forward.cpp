@@ -44,8 +44,8 @@ class ForwardWorker {
     if (!weights) return;
     call_.math.softmax_step(*weights, tile.softmax);
     if (const float* kept = scorer_.dropout_factors(tile, keys)) call_.math.scale(*weights, kept);
-    add_over_keys(call_.math, *weights, key_tile.v(keys.begin), call_.problem.head_v, tile.out,
-                  tile.softmax.rescale);
+    add_over_keys(call_.math, *weights, tile.strips(keys), key_tile.v(keys.begin),
+                  call_.problem.head_v, tile.out, tile.softmax.rescale);
   }
 
   void finish(ForwardTile& tile, int index) const {

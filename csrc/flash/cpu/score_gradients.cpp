@@ -52,7 +52,8 @@ std::optional<ScoreGradients> Differentiator::of(const BackwardTile& tile, const
   math.probabilities(*probs, tile.statistics);
 
   const Scores dscores{dscores_[0], probs->keys, probs->lanes};
-  tile.dout.dot_with(math, key_tile.v(keys.begin), call_.problem.head_v, dscores);
+  tile.dout.dot_with(math, key_tile.v(keys.begin), call_.problem.head_v, tile.strips(keys),
+                     dscores);
   const float* const kept = scorer_.dropout_factors(tile, keys);
   if (kept) math.scale(dscores, kept);
   math.softmax_backward(dscores, probs->data, tile.statistics);

@@ -27,7 +27,8 @@ std::optional<Scores> Scorer::scores(const QueryTile& tile, const KeyTile& key_t
   if (hidden == Hidden::kAll) return std::nullopt;
 
   const Scores scores{scores_[0], size_of(keys), tile.count};
-  tile.queries.dot_with(math, key_tile.k(keys.begin), call_.problem.head_qk, scores);
+  tile.queries.dot_with(math, key_tile.k(keys.begin), call_.problem.head_qk, tile.strips(keys),
+                        scores);
   if (call_.problem.softcap > 0) math.softcap(scores, call_.problem.softcap, derivative_[0]);
   if (call_.inputs.bias) add_bias(tile, keys, scores);
   if (call_.inputs.slopes) math.add_alibi(scores, keys.begin, tile.centre, tile.slope);

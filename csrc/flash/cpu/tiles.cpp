@@ -5,6 +5,13 @@
 #include "common/dropout.h"
 
 namespace te_attn::flash_cpu {
+namespace {
+
+float* corner(Scores scores, Strip strip) {
+  return scores.data + strip.keys.begin * kTile + strip.lanes.begin;
+}
+
+}  // namespace
 
 void LaneVectors::prepare(const TileMath& math, int lanes) {
   if (lanes <= thin_lanes_) return;
@@ -13,13 +20,18 @@ void LaneVectors::prepare(const TileMath& math, int lanes) {
   math.transpose(rows[0], lanes, rows.stride(), columns_[0]);
 }
 
-void LaneVectors::dot_with(const TileMath& math, const float* keys, int depth,
+void LaneVectors::dot_with(const TileMath& math, const float* keys, int depth, const Strips& strips,
                            Scores result) const {
   if (result.lanes <= thin_lanes_) return math.multiply_thin(keys, rows[0], rows.stride(), result);
-  // Short sums round less, and their operands stay in the first-level cache.
-  for (int done = 0; done < depth; done += kTile) {
-    math.multiply({result.keys, result.lanes, smaller(depth - done, kTile), keys + done,
-                   rows.stride(), 1, columns_[done], kTile, result.data, kTile, done > 0});
+  if (!strips.cover(result)) std::fill_n(result.data, result.keys * kTile, 0.f);
+  for (const Strip& strip : strips) {
+    // Short sums round less, and their operands stay in the first-level cache.
+    for (int done = 0; done < depth; done += kTile) {
+      math.multiply({size_of(strip.keys), size_of(strip.lanes), smaller(depth - done, kTile),
+                     keys + strip.keys.begin * rows.stride() + done, rows.stride(), 1,
+                     columns_[done] + strip.lanes.begin, kTile, corner(result, strip), kTile,
+                     done > 0});
+    }
   }
 }
 
@@ -31,6 +43,10 @@ void QueryTile::load(const Call& call, Lanes source) {
   count = source.count();
   seen_by_any = band.seen_by_any(source.rows());
   seen_by_all = band.seen_by_all(source.rows());
+  for (int half = 0; half * Strips::kHalf < count; ++half) {
+    seen_by_half[half] =
+        band.seen_by_any(source.part(source.begin + half * Strips::kHalf, Strips::kHalf).rows());
+  }
 
   for (int index = 0; index < count; ++index) {
     lanes[index] = source[index];
@@ -68,6 +84,22 @@ void QueryTile::retire(int lane) {
   std::fill_n(queries.rows[lane], queries.rows.stride(), 0.f);
 }
 
+Strips QueryTile::strips(Range keys) const {
+  const auto seen_by = [&](int half) {
+    const Range seen = seen_by_half[half].within(keys);
+    return Range{seen.begin - keys.begin, seen.end - keys.begin};
+  };
+  Strips found;
+  const int width = size_of(keys);
+  if (count <= Strips::kHalf || size_of(seen_by(0)) + size_of(seen_by(1)) == 2 * width) {
+    found.add({{0, count}, {0, width}});
+  } else {
+    found.add({{0, Strips::kHalf}, seen_by(0)});
+    found.add({{Strips::kHalf, count}, seen_by(1)});
+  }
+  return found;
+}
+
 void KeyTile::load(const Call& call, int batch, int kv_head, Range keys) {
   first_ = keys.begin;
   const bool is_e4m3 = call.has_e4m3_keys();
@@ -90,16 +122,25 @@ void KeyTile::load(const Call& call, int batch, int kv_head, Range keys) {
   load_rows(call.inputs.v, call.inputs.v_descale, v_);
 }
 
-void add_over_keys(const TileMath& math, Scores weights, const float* rows, int width,
-                   Scratch& result, const float* rescale) {
-  math.multiply({weights.lanes, width, weights.keys, weights.data, 1, kTile, rows, result.stride(),
-                 result[0], result.stride(), true, rescale});
+void add_over_keys(const TileMath& math, Scores weights, const Strips& strips, const float* rows,
+                   int width, Scratch& result, const float* rescale) {
+  const int stride = result.stride();
+  // A lane in no strip has met no new maximum, so it needs no rescale.
+  for (const Strip& strip : strips) {
+    math.multiply({size_of(strip.lanes), width, size_of(strip.keys), corner(weights, strip), 1,
+                   kTile, rows + strip.keys.begin * stride, stride, result[strip.lanes.begin],
+                   stride, true, rescale ? rescale + strip.lanes.begin : nullptr});
+  }
 }
 
-void add_over_lanes(const TileMath& math, Scores weights, const Scratch& rows, int width,
-                    float* result) {
-  math.multiply({weights.keys, width, weights.lanes, weights.data, kTile, 1, rows[0], rows.stride(),
-                 result, rows.stride(), true});
+void add_over_lanes(const TileMath& math, Scores weights, const Strips& strips, const Scratch& rows,
+                    int width, float* result) {
+  const int stride = rows.stride();
+  for (const Strip& strip : strips) {
+    math.multiply({size_of(strip.keys), width, size_of(strip.lanes), corner(weights, strip), kTile,
+                   1, rows[strip.lanes.begin], stride, result + strip.keys.begin * stride, stride,
+                   true});
+  }
 }
 
 }  // namespace te_attn::flash_cpu

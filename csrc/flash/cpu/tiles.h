@@ -26,6 +26,29 @@ class Scratch {
   std::vector<Line> lines_;
 };
 
+// A rectangle within a tile of scores.
+struct Strip {
+  Range lanes, keys;
+};
+
+// What the matrix products must cover of a tile: all of it, or a strip for each half of its lanes.
+// On a causal diagonal or a window's edge, the halves leave out a quarter that no lane sees.
+class Strips {
+ public:
+  static constexpr int kHalf = kTile / 2;
+
+  void add(Strip strip) {
+    if (!strip.keys.empty()) strips_[count_++] = strip;
+  }
+  const Strip* begin() const { return strips_; }
+  const Strip* end() const { return strips_ + count_; }
+  bool cover(Scores scores) const { return count_ == 1 && size_of(strips_->lanes) == scores.lanes; }
+
+ private:
+  Strip strips_[2];
+  int count_ = 0;
+};
+
 // A vector for each lane of a tile: its query, or the gradient of its output.
 class LaneVectors {
  public:
@@ -38,8 +61,9 @@ class LaneVectors {
 
   // Call this once `rows` is filled.
   void prepare(const TileMath& math, int lanes);
-  // result[key][lane] = keys[key] . rows[lane]
-  void dot_with(const TileMath& math, const float* keys, int depth, Scores result) const;
+  // result[key][lane] = keys[key] . rows[lane] within the strips, and 0 outside them.
+  void dot_with(const TileMath& math, const float* keys, int depth, const Strips& strips,
+                Scores result) const;
 
  private:
   // Up to here, plain dot products beat a padded product. But they add in another order.
@@ -54,11 +78,12 @@ struct QueryTile {
   void load(const Call& call, Lanes lanes);
   // Makes a lane see no key, and clears its query.
   void retire(int lane);
+  Strips strips(Range keys) const;
 
   int count = 0;
   Lane lanes[kTile] = {};
   int first_key[kTile] = {}, end_key[kTile] = {};
-  Range seen_by_any{}, seen_by_all{};
+  Range seen_by_any{}, seen_by_all{}, seen_by_half[2] = {};
   LaneVectors queries;  // scaled
 
   int centre[kTile] = {};  // the key at distance 0
@@ -80,11 +105,11 @@ class KeyTile {
 };
 
 // result[lane] += sum over keys of weights[key][lane] * rows[key], after an optional rescale.
-void add_over_keys(const TileMath& math, Scores weights, const float* rows, int width,
-                   Scratch& result, const float* rescale = nullptr);
+void add_over_keys(const TileMath& math, Scores weights, const Strips& strips, const float* rows,
+                   int width, Scratch& result, const float* rescale = nullptr);
 // result[key] += sum over lanes of weights[key][lane] * rows[lane]
-void add_over_lanes(const TileMath& math, Scores weights, const Scratch& rows, int width,
-                    float* result);
+void add_over_lanes(const TileMath& math, Scores weights, const Strips& strips, const Scratch& rows,
+                    int width, float* result);
 
 // The tiles of up to kBlockLanes lanes. Tile extends QueryTile with what a pass keeps per lane.
 template <typename Tile>
