@@ -46,14 +46,12 @@ bool is_contiguous(const Layout& layout) {
 }
 
 bool fits_storage(py::handle tensor, const Layout& layout) {
-  static const Name storage("untyped_storage"), nbytes("nbytes"), offset("storage_offset"),
-      itemsize("itemsize");
+  static const Name storage("untyped_storage"), nbytes("nbytes"), offset("storage_offset");
   auto last = offset.call(tensor).cast<int64_t>();
   for (int axis = 0; axis < layout.rank; ++axis) {
     last += (layout.sizes[axis] - 1) * layout.strides[axis];
   }
-  const auto last_byte = last * itemsize.get(tensor).cast<int64_t>();
-  return last_byte < nbytes.call(storage.call(tensor)).cast<int64_t>();
+  return last * layout.element_bytes < nbytes.call(storage.call(tensor)).cast<int64_t>();
 }
 
 class Key {

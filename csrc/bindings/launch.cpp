@@ -1,6 +1,8 @@
 #include "bindings/launch.h"
 
+#include <cstring>
 #include <string>
+#include <type_traits>
 #include <utility>
 
 namespace te_attn::bindings {
@@ -32,6 +34,33 @@ Tensor swapped(Tensor matrix, int one, int other) {
 
 Tensor batch_first(const Tensor& matrix, bool is_sequence_first) {
   return is_sequence_first ? swapped(matrix, 0, 1) : matrix;
+}
+
+template <typename Element>
+void keep_only_alignment(Element*& address, uintptr_t base = 16) {
+  if (address)
+    address = reinterpret_cast<Element*>(base + reinterpret_cast<uintptr_t>(address) % 16);
+}
+void keep_only_alignment(Tensor& tensor) { keep_only_alignment(tensor.data); }
+
+// The tensors, with only as much of their addresses as a workspace's size may depend on. An address
+// that is not listed here stays whole, which costs only time.
+Tensors outline_of(Tensors tensors) {
+  const auto blur = [](auto&... each) { (keep_only_alignment(each), ...); };
+  auto& [inputs, outputs, dout, dlse, gradients, captured] = tensors;
+  keep_only_alignment(inputs.v.data, inputs.v.data == inputs.k.data ? 16 : 32);
+  blur(inputs.q, inputs.k, inputs.bias, inputs.mask, inputs.packed_mask, inputs.slopes, inputs.sink,
+       inputs.seed, inputs.page_table, inputs.q_descale, inputs.k_descale, inputs.v_descale,
+       inputs.mask_blocks, inputs.mask_bits, inputs.mask_order);
+  for (Rows* rows : {&inputs.q_rows, &inputs.kv_rows}) {
+    blur(rows->cu_seqlens, rows->starts, rows->padding, rows->offsets);
+  }
+  blur(outputs.out, outputs.lse, outputs.lse_residual, outputs.row_max, outputs.out_residual);
+  blur(dout, dlse, gradients.dq, gradients.dk, gradients.dv, gradients.dbias, gradients.dsink);
+  for (int index = 0; index < kMaxCaptured; ++index) {
+    blur(captured.values[index], captured.gradients[index]);
+  }
+  return tensors;
 }
 
 }  // namespace
@@ -181,12 +210,22 @@ Tensor Launch::read_merged_heads(py::handle stored) const {
   return batch_first(matrix, is_q_sequence_first_);
 }
 
+// Working it out takes nearly as long as planning the launches, and it seldom changes.
+size_t Launch::workspace_bytes(const Problem& problem, const Tensors& tensors) const {
+  static_assert(std::has_unique_object_representations_v<Tensors>);
+  const Tensors outline = outline_of(tensors);
+  if (!last_workspace_ || std::memcmp(&last_workspace_->outline, &outline, sizeof outline) != 0) {
+    last_workspace_ = {outline, kernels_.workspace_bytes(problem, tensors)};
+  }
+  return last_workspace_->bytes;
+}
+
 void Launch::run(const Tensors& tensors) const {
   Problem problem = problem_;
   if (!problem.kv.packed && !tensors.inputs.page_table) {
     problem.kv.rows = problem.kv.max_length = tensors.inputs.k.size[1];
   }
-  const size_t bytes = kernels_.workspace_bytes(problem, tensors);
+  const size_t bytes = workspace_bytes(problem, tensors);
   const py::object workspace = bytes ? allocate_(bytes) : py::object(py::none());
   void* const address = read_pointer(workspace);
   const auto queue = own(PyObject_CallNoArgs(queue_.ptr())).cast<uintptr_t>();

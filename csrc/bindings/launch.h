@@ -2,13 +2,15 @@
 #pragma once
 
 #include <functional>
+#include <optional>
 
 #include "bindings/casters.h"
 
 namespace te_attn::bindings {
 
 // A backend that runs from addresses. `run` is called without the GIL, and its last argument is a
-// GPU's stream or the CPU's number of threads.
+// GPU's stream or the CPU's number of threads. Of an address, `workspace_bytes` may read only
+// whether it is null, its remainder modulo 16, and whether k and v share it.
 struct Kernels {
   std::function<size_t(const Problem&, const Tensors&)> workspace_bytes;
   std::function<void(const Problem&, const Tensors&, void* workspace, uintptr_t)> run;
@@ -57,6 +59,7 @@ class Launch {
   Matrices read_matrices(py::handle q, py::handle k, py::handle v) const;
   Tensor read_matrix(py::handle stored, bool is_sequence_first, int part) const;
   Tensor read_merged_heads(py::handle stored) const;
+  size_t workspace_bytes(const Problem& problem, const Tensors& tensors) const;
   void run(const Tensors& tensors) const;
 
   Kernels kernels_;
@@ -65,6 +68,12 @@ class Launch {
   py::object allocate_, queue_;
   bool is_q_sequence_first_, is_kv_sequence_first_, are_heads_first_;
   int packed_count_, packed_axis_;  // how many of q, k and v one tensor holds, and on which axis
+
+  struct Workspace {
+    Tensors outline;
+    size_t bytes;
+  };
+  mutable std::optional<Workspace> last_workspace_;  // guarded by the GIL
 };
 
 }  // namespace te_attn::bindings

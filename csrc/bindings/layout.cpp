@@ -10,7 +10,8 @@ struct ExportedTensor {
 
   char* data;
   int32_t device_kind, device, rank;
-  uint32_t dtype;
+  uint8_t type_code, bits;
+  uint16_t lanes;
   int64_t *sizes, *strides;
   uint64_t byte_offset;
 };
@@ -54,17 +55,20 @@ Layout::Layout(py::handle tensor) {
   if (export_view(tensor.ptr(), &view) != 0) throw py::error_already_set();
   data = view.data + view.byte_offset;
   is_cpu = view.device_kind == view.kCpu, is_cuda = view.device_kind == view.kCuda;
-  device = view.device, dtype = view.dtype, rank = view.rank;
+  device = view.device, rank = view.rank;
+  dtype = view.type_code | view.bits << 8 | int64_t{view.lanes} << 16;
+  element_bytes = view.bits * view.lanes / 8;
   sizes = view.sizes, strides = view.strides;
 }
 
 void Layout::read_attributes(py::handle tensor) {
   static const Name cpu("is_cpu"), cuda("is_cuda"), get_device("get_device"), type("dtype"),
-      shape("shape"), stride("stride");
+      itemsize("itemsize"), shape("shape"), stride("stride");
   data = call_data_ptr(tensor);
   is_cpu = cpu.get(tensor).cast<bool>(), is_cuda = cuda.get(tensor).cast<bool>();
   device = get_device.call(tensor).cast<int>();
   dtype = reinterpret_cast<intptr_t>(type.get(tensor).ptr());  // a singleton
+  element_bytes = itemsize.get(tensor).cast<int>();
   for (const py::tuple numbers : {shape.get(tensor), stride.call(tensor)}) {
     for (py::handle number : numbers) copied_.push_back(number.cast<int64_t>());
   }

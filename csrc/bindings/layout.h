@@ -39,7 +39,7 @@ class Layout {
   bool is_cpu, is_cuda;
   int device;
   int64_t dtype;  // only to tell one from another
-  int rank;
+  int element_bytes, rank;
   const int64_t *sizes, *strides;
 
  private:

@@ -1,5 +1,5 @@
 // Flash attention on a GPU, run from addresses. Tensors may have any strides and alignment, and a
-// pass that has `dout` is a backward.
+// pass that has `dout` is a backward. A forward needs no output but `out`.
 #pragma once
 
 #include "flash/call.h"

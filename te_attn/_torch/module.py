@@ -250,20 +250,14 @@ class DotProductAttention(torch.nn.Module):
         scalars = {
             "qkv_format": qkv_format,
             "attn_mask_type": self.attn_mask_type if attn_mask_type is None else attn_mask_type,
-            "attention_type": self.attention_type,
             "window_size": window_size,
             "bottom_right_diagonal": bottom_right_diagonal,
             "max_seqlen_q": max_seqlen_q,
             "max_seqlen_kv": max_seqlen_kv,
             "core_attention_bias_type": core_attention_bias_type,
             "attention_dropout": self.attention_dropout if self.training else 0.0,
-            "softmax_scale": self.softmax_scale,
             "softcap": self.softcap if softcap is None else softcap,
             "qkv_interleave_dim": qkv_interleave_dim,
-            "return_max_logit": self.return_max_logit,
-            "backend": self.backend,
-            "precise": self.precise,
-            "batch_invariant": self.batch_invariant,
             "fp8": fp8,
             "layer": (
                 self.hidden_size_per_attention_head_k,
@@ -273,6 +267,12 @@ class DotProductAttention(torch.nn.Module):
                 self.tp_size,
                 None if self.tp_group is None else self._tp_rank,
                 self.softmax_type,
+                self.attention_type,
+                self.softmax_scale,
+                self.return_max_logit,
+                self.backend,
+                self.precise,
+                self.batch_invariant,
             ),
         }
         tensors = {

@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
 import te_attn
 from harness import Case, check, packed, targets
+from te_attn._core.operands import Operands, Results
 from te_attn._torch.op import cache
 from te_attn._torch.op.plan import Plan
 
@@ -80,6 +81,36 @@ def test_tensors_that_shared_an_address_may_part(target, new_plans):
         cache.entries.clear()
         te_attn.attention(k[:], k[:], k[:])
         assert torch.equal(te_attn.attention(q, k, v), expected) and len(new_plans) == 2
+
+
+@every_flash
+def test_one_plan_finds_room_for_whichever_tensors_are_misaligned(target, new_plans):
+    values = torch.randn(3, 200, 2, 4, 64, device=target.device).bfloat16()
+
+    def attend(offsets):
+        qkv = [
+            torch.cat([x.new_zeros(offset), x.flatten()])[offset:].view_as(x).requires_grad_()
+            for x, offset in zip(values, offsets, strict=True)
+        ]
+        out = te_attn.attention(*qkv, deterministic=True)
+        return out, *torch.autograd.grad(out.square().sum(), qkv)
+
+    with target.active():
+        expected = attend((0, 0, 0))
+        for offsets in (0, 0, 1), (1, 1, 1), (0, 0, 0), (0, 3, 8):
+            torch.testing.assert_close(attend(offsets), expected, rtol=0, atol=0)
+    assert len(new_plans) == 2
+
+
+@every_flash
+def test_flash_allocates_no_statistics_that_nothing_reads(target, new_plans):
+    q, k, v = torch.randn(3, 16, 2, 4, 64, device=target.device).bfloat16()
+    with target.active():
+        out = te_attn.attention(q, k, v)
+        with_lse, lse = te_attn.attention(q, k, v, return_lse=True)
+        plain, asked = (Results(*plan.run(Operands(q, k, v))) for plan in new_plans)
+    assert plain.lse is None and torch.equal(asked.lse, lse)
+    assert torch.equal(out, with_lse)
 
 
 @every_flash

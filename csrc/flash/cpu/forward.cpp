@@ -65,7 +65,7 @@ class ForwardWorker {
     }
 
     const float log_sum = std::log(sum), lse = max + log_sum;
-    call_.statistic(outputs.lse, lane) = lse;
+    if (outputs.lse) call_.statistic(outputs.lse, lane) = lse;
     if (outputs.lse_residual) {
       call_.statistic(outputs.lse_residual, lane) = sum == 0 ? 0 : (max - lse) + log_sum;
     }

@@ -43,7 +43,7 @@ void fill_padded_outputs(const Call& call) {
     clear_row(call, outputs.out, entry, row);
     if (outputs.out_residual) clear_row(call, outputs.out_residual, entry, row);
     for (int head = 0; head < call.problem.heads; ++head) {
-      *outputs.lse.at<float>(entry, head, row) = -kInfinity;
+      if (outputs.lse) *outputs.lse.at<float>(entry, head, row) = -kInfinity;
       if (outputs.row_max) *outputs.row_max.at<float>(entry, head, row) = -kInfinity;
       if (outputs.lse_residual) *outputs.lse_residual.at<float>(entry, head, row) = 0;
     }

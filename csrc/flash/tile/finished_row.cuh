@@ -26,7 +26,7 @@ TE_DEVICE float finish_row(const Params& params, const Side& queries, int row, i
   if (writes) {
     const Outputs& outputs = params.outputs;
     const float rest = fmaf(__log2f(total), kLn2, top_residual), lse = top + rest;
-    *queries.statistic_of(outputs.lse, row, head) = lse;
+    if (outputs.lse) *queries.statistic_of(outputs.lse, row, head) = lse;
     if (outputs.row_max) {
       *queries.statistic_of(outputs.row_max, row, head) = isnan(sum) ? sum : scaled_max;
     }
@@ -40,7 +40,7 @@ TE_DEVICE float finish_row(const Params& params, const Side& queries, int row, i
 // The statistics of a row that is not real.
 TE_DEVICE void clear_statistics(const Params& params, const Side& queries, int row, int head) {
   const Outputs& outputs = params.outputs;
-  *queries.statistic_of(outputs.lse, row, head) = -kInfinity;
+  if (outputs.lse) *queries.statistic_of(outputs.lse, row, head) = -kInfinity;
   if (outputs.row_max) *queries.statistic_of(outputs.row_max, row, head) = -kInfinity;
   if (outputs.lse_residual) *queries.statistic_of(outputs.lse_residual, row, head) = 0;
 }

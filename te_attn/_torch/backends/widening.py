@@ -31,7 +31,7 @@ class Widening:
         q = inputs.q
         for descale in (stored.q_descale, stored.k_descale):
             if descale is not None:
-                q = q.to(results.lse.dtype) * self._by_row(descale, inputs)
+                q = q.to(layout.statistics_dtype(dtype)) * self._by_row(descale, inputs)
         inputs = inputs._replace(q=q.to(dtype), k=inputs.k.to(dtype), v=inputs.v.to(dtype))
         wide = layout.as_operands(inputs, self.options)
         stored = stored._replace(q=wide.q, k=wide.k, v=wide.v, page_table=wide.page_table)

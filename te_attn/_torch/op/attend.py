@@ -25,9 +25,9 @@ from te_attn._torch.op.planning import Needs, plan_forward
 from te_attn._torch.selection.record import Record, warn_once
 from te_attn._torch.symbolic import Traced, find_tracer
 
-# The output, with its heads merged; its log-sum-exp, [batch, heads, seq] or [1, heads, tokens],
-# which is differentiable under `return_lse`; and the max logit, [heads], if it is asked for.
-Result = tuple[Tensor, Tensor, Tensor | None]
+# The output, with its heads merged; under `return_lse`, its log-sum-exp, [batch, heads, seq] or
+# [1, heads, tokens]; and the max logit, [heads], if it is asked for.
+Result = tuple[Tensor, Any, Tensor | None]
 
 # Checks (scalars, tensors). It must depend on nothing else, and read no value of a tensor there.
 Check = Callable[[Any, Any], Checked]
@@ -104,7 +104,7 @@ def _attend_anew(checked: Checked, key: Any, found: Any, key_axis: int, record: 
         out, lse, row_max = run(operands, options, needs, record)
         return out, lse, max_logit(row_max, out.dtype) if options.return_max_logit else None
 
-    plan = plan_forward(operands, options, needs)
+    plan = plan_forward(operands, options, needs, options.return_lse)
     # The key does not say whether a tensor has a tangent, nor which call is being rerun.
     is_open = internals.in_forward_mode() or (options.dropout and internals.in_backward())
     if found and plan.is_reusable and not is_open and (pick := _picker(checked.operands, found)):

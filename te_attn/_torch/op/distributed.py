@@ -69,7 +69,7 @@ def attend_distributed(
     out, lse, max_logit = attend(Operands(**local), options, record)
     return (
         split.joined(out, Axes(axes["q"].batch, out.dim() - 1)),
-        split.joined(lse, Axes(0, 1)),
+        split.joined(lse, Axes(0, 1)) if options.return_lse else None,
         None if max_logit is None else split.joined(max_logit, Axes(heads=0), Partial("max")),
     )
 

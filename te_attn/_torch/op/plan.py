@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from te_attn._core.capabilities import PlanError, as_given_to
-from te_attn._core.operands import PLACES
+from te_attn._core.operands import PLACES, Results
 from te_attn._core.options import Options
 from te_attn._core.rules import BACKENDS
 from te_attn._core.selection.selector import Selection
@@ -35,13 +35,15 @@ class Plan:
     serves_like_lengths = False  # whether it runs all its problem's `like_key_lengths`
     after_run: Callable[[Tensors, str], None] | None = None  # takes the operands and the backend
     described: Sequence[Any] = ()  # the tensors that a backward expects to find saved
+    operand_count = differentiable_count = 0  # up to the last that is given
 
-    def __init__(self, choice: Choice, results: Sequence[Spec | None], direction: str) -> None:
-        """`direction` is "forward" or "backward"."""
+    def __init__(
+        self, choice: Choice, results: Sequence[Spec | None], direction: str, keeps_lse: bool = True
+    ) -> None:
+        """`direction` is "forward" or "backward". Without `keeps_lse`, that result may be None."""
         selection, self.options, self._settings, self._device = choice
-        self._direction = direction
+        self._results, self._direction, self._keeps_lse = results, direction, keeps_lse
         self._gpu = self._device.index if self._device.type == "cuda" else None
-        self._allocators = [_allocator(spec, self._device) for spec in results]
         self._adopt(selection)
 
     def run(self, *given: Any) -> list[Any]:
@@ -49,8 +51,10 @@ class Plan:
         if self._gpu is not None and self._gpu != current_gpu():
             with torch.cuda.device(self._gpu):
                 return self.run(*given)
-        results = [allocate() for allocate in self._allocators]
-        backend, launch = self._launch
+        backend, launch, allocators = self._launch
+        results: list[Any] = [None] * len(self._results)
+        for place, allocate in allocators:
+            results[place] = allocate()
         try:
             launch(*given, results)
         except PlanError as error:
@@ -75,12 +79,14 @@ class Plan:
         else:
             separate = self.options._replace(packing="", heads_first=False)
             passes = Widening(PLANNERS[name](problem, separate, self._device), self.options)
+        specs = self._results
+        if name == "flash" and not self._keeps_lse:  # the other backends need it for themselves
+            specs = Results._make(specs)._replace(lse=None, lse_residual=None)
+        allocators = [(at, _allocator(spec, self._device)) for at, spec in enumerate(specs) if spec]
         self.selection = selection
-        self._launch = selection.backend, getattr(passes, self._direction)
+        self._launch = selection.backend, getattr(passes, self._direction), allocators
 
 
-def _allocator(spec: Spec | None, device: torch.device) -> Callable[[], Any]:
-    if spec is None:
-        return type(None)
+def _allocator(spec: Spec, device: torch.device) -> Callable[[], Any]:
     strides = torch.empty(spec.shape, device="meta").stride()
     return partial(ALLOCATORS[device.type], spec.shape, strides, spec.dtype)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
-from te_attn._core.operands import Operands
+from te_attn._core.operands import Operands, pick_differentiable
 from te_attn._core.options import Options
 from te_attn._core.selection.selector import Selection, select
 from te_attn._core.selection.settings import Settings
@@ -21,11 +21,12 @@ from te_attn._torch.selection.choices import choose, current_settings, holds_for
 Needs = tuple[bool, bool]  # whether any operand needs a gradient, and whether the bias does
 
 
-def plan_forward(operands: Operands, options: Options, needs: Needs) -> Plan:
+def plan_forward(operands: Operands, options: Options, needs: Needs, wants_lse: bool = True) -> Plan:
     is_rerun = bool(options.dropout) and in_backward()
     first_backend = replay.recall(operands, options) if is_rerun else None
     (needs_grad, _), key_axis = needs, options.key_axis()
-    key, _ = cache.read_key(cache.modes(first_backend), (options, needs), operands, key_axis)
+    scalars = options, needs, wants_lse
+    key, _ = cache.read_key(cache.modes(first_backend), scalars, operands, key_axis)
     if plan := cache.entries.get(key) or cache.entries.get(key[0]):
         return plan
 
@@ -41,7 +42,11 @@ def plan_forward(operands: Operands, options: Options, needs: Needs) -> Plan:
         selection = tuned_choice(selection, operands, options, settings)
 
     results = layout.result_specs(inputs, options, needs_grad)
-    plan = Plan((selection, options, settings, device), results, "forward")
+    plan = Plan((selection, options, settings, device), results, "forward", wants_lse or needs_grad)
+    plan.operand_count, plan.differentiable_count = (
+        max(place + 1 for place, tensor in enumerate(tensors) if tensor is not None)
+        for tensors in (operands, pick_differentiable(operands))
+    )
     plan.needs_grad = needs_grad
     plan.is_reusable = not settings.check_values and not (tunes and awaits_tuning(selection))
     plan.serves_like_lengths = holds_for_like_lengths(selection, device, settings)
