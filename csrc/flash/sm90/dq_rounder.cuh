@@ -70,9 +70,8 @@ class DqRounder {
                                                                 head,    row,  scratch_row};
     TE_NO_UNROLL
     for (int column = 0; column < sums.width; column += kColumns) {
-      strip.template store<Config::kHoles>(strip.add_parts(1, column),
-                                           params_.constants.gradient_scale, params_.gradients.dq,
-                                           column);
+      strip.template store<Config::kHoles>(
+          strip.load(head, column), params_.constants.gradient_scale, params_.gradients.dq, column);
     }
     params_.dq_progress.is_rounded[sums.strip_number(head, scratch_row)] = true;
   }

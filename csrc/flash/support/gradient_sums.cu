@@ -8,9 +8,12 @@ namespace {
 
 constexpr int kStripRows = GradientSums::kStripRows;
 constexpr int kWarps = kPreparedQueries / kStripRows, kThreads = 32 * kWarps;
+// Left to itself, ptxas saves registers by waiting for a few loads before it starts the next.
+template <typename Element>
+constexpr int kResidentBlocks = kIsFloat32<Element> ? 2 : 3;
 
 template <typename Element, bool kPrecise = false>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, kResidentBlocks<Element>)
     prepare_one_pass_kernel(const __grid_constant__ Params params, uint4* zeros, int64_t count) {
   wait_for_previous_kernel();
   const int64_t share = round_up<int64_t>(ceil_div<int64_t>(count, gridDim.x), kThreads);
@@ -20,8 +23,8 @@ __global__ void __launch_bounds__(kThreads)
   const Place place = place_of(params, blockIdx.x);
   if (place.batch < 0) return;
   const int row = place.tile * kPreparedQueries + threadIdx.x / 32 * kStripRows + lane_row();
-  RowStatistics{}.compute<Element, 128, kPrecise>(params, queries_of(params, place.batch),
-                                                  place.batch, place.head, row);
+  RowStatistics{}.compute<Element, 64, kPrecise>(params, queries_of(params, place.batch),
+                                                 place.batch, place.head, row);
 }
 
 // The sequence whose scratch holds a row.
@@ -65,11 +68,12 @@ struct Rounding {
 
     const StripOfSums<Element, kColumns> piece{
         params, sums, side, batch, head, static_cast<int>(first), strip};
-    Fragment<kColumns> total = piece.add_parts(sums.parts, column);
     if constexpr (!kIsFloat32<Element>) {
-      if (params.dq_remainders && !keys) piece.recentre(total, column);
+      if (params.dq_remainders && !keys) {
+        return piece.template store<true>(piece.recentred(column), scale, gradient, column);
+      }
     }
-    piece.template store<true>(total, scale, gradient, column);
+    piece.template store<true>(piece.add_parts(column), scale, gradient, column);
   }
 };
 
@@ -79,7 +83,7 @@ struct Roundings {
 
 // It starts from the last sums, which are the likeliest to be in the L2 cache still.
 template <typename Element>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, kResidentBlocks<Element>)
     finish_sums_kernel(const __grid_constant__ Params params,
                        const __grid_constant__ Roundings roundings) {
   wait_for_previous_kernel();

@@ -15,28 +15,34 @@ struct StripOfSums {
   int first_row;  // in the sequence
   int64_t scratch_row;
 
-  TE_DEVICE Fragment<kColumns> add_parts(int parts, int column) const {
-    Fragment<kColumns> total;
-    for (int part = 0; part < parts; ++part) {
-      const auto* values =
-          reinterpret_cast<const float4*>(sums.strip_at(head * parts + part, scratch_row, column));
+  // `part` counts through the parts of every head.
+  TE_DEVICE Fragment<kColumns> load(int part, int column) const {
+    const auto* values = reinterpret_cast<const float4*>(sums.strip_at(part, scratch_row, column));
+    Fragment<kColumns> loaded;
+    TE_UNROLL
+    for (int i = 0; i < kColumns / 8; ++i) {
+      const bool exists = column + 8 * i < sums.width;
+      const float4 four = exists ? __ldcg(values + 32 * i + lane_index()) : float4{};
+      float* const value = loaded.value + 4 * i;
+      value[0] = four.x, value[1] = four.y, value[2] = four.z, value[3] = four.w;
+    }
+    return loaded;
+  }
+
+  TE_DEVICE Fragment<kColumns> add_parts(int column) const {
+    Fragment<kColumns> total = load(head * sums.parts, column);
+    TE_NO_UNROLL
+    for (int part = 1; part < sums.parts; ++part) {
+      const Fragment<kColumns> terms = load(head * sums.parts + part, column);
       TE_UNROLL
-      for (int i = 0; i < kColumns / 8; ++i) {
-        const bool exists = column + 8 * i < sums.width;
-        const float4 four = exists ? __ldcg(values + 32 * i + lane_index()) : float4{};
-        const float terms[] = {four.x, four.y, four.z, four.w};
-        TE_UNROLL
-        for (int j = 0; j < 4; ++j) {
-          float& sum = total.value[4 * i + j];
-          sum = part == 0 ? terms[j] : sum + terms[j];
-        }
-      }
+      for (int i = 0; i < kColumns / 2; ++i) total.value[i] += terms.value[i];
     }
     return total;
   }
 
-  // The precise backward's correction of dq.
-  TE_DEVICE void recentre(Fragment<kColumns>& dq, int column) const {
+  // The one part of dq, with the precise backward's correction.
+  TE_DEVICE Fragment<kColumns> recentred(int column) const {
+    Fragment<kColumns> dq = load(head, column);
     const int row = first_row + lane_row();
     const Side keys = side_of(params, batch, true);
     const Sequence sequence{side, keys};
@@ -47,6 +53,7 @@ struct StripOfSums {
     centres.load(params, keys, params.group.quotient(head),
                  {nearest_key(band, diagonal, row), nearest_key(band, diagonal, row + 8)}, column);
     centres.subtract_from(dq, {__ldcg(remainders), __ldcg(remainders + 8)});
+    return dq;
   }
 
   template <bool kMayHaveHoles>
