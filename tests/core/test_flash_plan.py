@@ -23,11 +23,14 @@ def test_one_pass_needs_rows_that_see_many_keys():
 
 
 def test_a_small_call_needs_fewer_keys_for_one_pass():
-    sizes = {"seq_q": 1276, "seq_kv": 1276, "heads": 20, "kv_heads": 20, "mask_type": "no_mask"}
+    sizes = {"seq_q": 640, "seq_kv": 640, "heads": 20, "kv_heads": 20, "mask_type": "no_mask"}
     assert planned(batch=2, **sizes).one_pass
     assert not planned(batch=32, **sizes).one_pass
     sizes |= {"seq_q": 512, "seq_kv": 512}
     assert planned(batch=1, **sizes).one_pass
+    assert not planned(batch=8, **sizes).one_pass
+    sizes |= {"seq_q": 256, "seq_kv": 256, "mask_type": "causal"}
+    assert planned(batch=2, **sizes).one_pass
     assert not planned(batch=8, **sizes).one_pass
 
 
@@ -58,6 +61,13 @@ def test_few_keys_have_their_queries_split_too():
 def test_queries_are_split_only_if_that_pays_for_the_sums(seq, heads, mask_type, parts):
     sizes = {"batch": 1, "seq_q": seq, "seq_kv": seq, "heads": heads, "kv_heads": heads}
     assert planned(mask_type=mask_type, **sizes).key_parts == parts
+
+
+def test_one_pass_splits_short_queries_while_that_fills_idle_multiprocessors():
+    sizes = {"batch": 1, "seq_q": 512, "seq_kv": 512}
+    assert planned(heads=14, kv_heads=2, **sizes).key_parts == 2 * 7
+    assert planned(heads=14, kv_heads=2, deterministic=True, **sizes).key_parts == 7
+    assert planned(heads=32, kv_heads=8, **sizes).key_parts == 4
 
 
 @pytest.mark.parametrize(("kv_heads", "head"), [(8, 128), (1, 128), (8, 8)])

@@ -14,11 +14,12 @@ _TILE = 128  # rows
 _SHORT_TILE = 64  # rows of the largest kernel for short sequences
 _WIDEST_WHOLE_HEAD = 256  # wider ones, like float32, have the two passes of the sliced kernels
 _CACHE_BYTES = 9 << 20  # of the queries' side that one block may stream and still find in L2
-_LARGE_SUMS_BYTES = 128 << 20
-_FEWEST_SPLIT_QUERIES = 512
+_LARGE_SUMS_BYTES = 96 << 20
+_SMALL_SUMS_BYTES = 9 << 20  # they cost less than waiting for a second pass's kernel
 # These cost a block as much time as streaming so many queries.
 _WORK_COST = 256  # starting and finishing a work
 _SUMS_COST = 8  # clearing and rounding float32 sums, for each tile of keys in the call
+_ADDING_COST = 1  # adding one more part to a tile's sums
 _SHORT_SEQUENCE, _SHORT_SCRATCH_BYTES = 32768, 2 << 30
 _PART_COST = 4  # of writing and summing one tile of a part of a bias gradient, in contributors
 SWITCH_CHOICES = {
@@ -101,12 +102,14 @@ def _is_short(problem: Problem, device: Device) -> bool:
 def _one_pass_pays(problem: Problem, uses_sm90: bool) -> bool:
     """It saves two of seven products and one softmax, and pays for a float32 copy of dq."""
     head = max(problem.head_qk, problem.head_v)
+    sums_bytes = 4 * _queries(problem) * head
     fewest_keys: float = 384
-    if uses_sm90 and not problem.dropout:
-        for_large_call = 520 if head <= 48 else 830 if head <= 64 else 1000
+    if uses_sm90 and sums_bytes <= _SMALL_SUMS_BYTES:
+        fewest_keys = _TILE
+    elif uses_sm90 and not problem.dropout:
         # The larger the call, the less of that copy stays in L2, and the less a launch counts.
-        size = 4 * _queries(problem) * head / _LARGE_SUMS_BYTES
-        fewest_keys = max(fewest_keys, for_large_call * min(size**0.25, 1.5))
+        size = min(sums_bytes / _LARGE_SUMS_BYTES, 1)
+        fewest_keys = (470 if head <= 48 else 750) * size ** (1 / 3)
     return keys_per_query(problem) >= fewest_keys and _one_pass_fits(problem)
 
 
@@ -139,7 +142,7 @@ def _parts_for_cache(problem: Problem) -> int:
     return _fewest_parts(problem, lambda parts: group_bytes <= parts * _CACHE_BYTES)
 
 
-def _query_splits(problem: Problem, device: Device, works: int) -> int:
+def _query_splits(problem: Problem, device: Device, works: int, one_pass: bool) -> int:
     """How many blocks share the queries of one head that see a tile of keys."""
     is_causal = problem.window[1] >= 0
     # A group of heads that is shared among blocks has the sums anyway.
@@ -151,9 +154,11 @@ def _query_splits(problem: Problem, device: Device, works: int) -> int:
             streaming = max(queries + _WORK_COST, waves * (queries / 2 + _WORK_COST))
         else:
             streaming = math.ceil(waves) * (queries + _WORK_COST)
-        return streaming + (splits > 1) * _SUMS_COST * summed_keys / _TILE
+        adding = (splits - 1) * _ADDING_COST * works
+        return streaming + adding + (splits > 1) * _SUMS_COST * summed_keys / _TILE
 
-    most = min(2 * device.multiprocessors // works, problem.seq_q // _FEWEST_SPLIT_QUERIES)
+    fewest_queries = 256 if one_pass else 512  # for which a split repays its start
+    most = min(2 * device.multiprocessors // works, problem.seq_q // fewest_queries)
     return min(range(1, most + 1), key=cost, default=1)
 
 
@@ -161,11 +166,12 @@ def _key_parts(problem: Problem, device: Device, one_pass: bool) -> int:
     if _is_short(problem, device):
         return 1
     tiles = problem.kv_heads * max(math.ceil(_keys(problem) / _TILE), problem.batch)
-    splits = _query_splits(problem, device, max(tiles * problem.heads // problem.kv_heads, 1))
+    works = max(tiles * problem.heads // problem.kv_heads, 1)
+    has_kernel = one_pass and max(problem.head_qk, problem.head_v) <= 128
+    splits = _query_splits(problem, device, works, has_kernel)
     if splits > 1:
         return splits * problem.heads // problem.kv_heads
     for_balance = _fewest_parts(problem, lambda parts: tiles * parts >= 3 * device.multiprocessors)
-    has_kernel = one_pass and max(problem.head_qk, problem.head_v) <= 128
     return max(for_balance, _parts_for_cache(problem) if has_kernel else 1)
 
 
