@@ -13,6 +13,9 @@ from te_attn._torch.arguments.call import Checked, check_arguments
 from te_attn._torch.arguments.qkv import Sizes
 from te_attn._torch.arguments.scores import read_sink
 
+# Options that no call can change. They too come as a bare tuple.
+FIXED = ("softmax_scale", "return_max_logit", "backend", "precise", "batch_invariant")
+
 
 class Layer(NamedTuple):
     """What a module was built for. `forward` gives a bare tuple of these, which is quicker."""
@@ -24,27 +27,14 @@ class Layer(NamedTuple):
     tp_size: int
     tp_rank: int | None  # None until there is a group
     softmax_type: str
-    attention_type: str
-    softmax_scale: float | None
-    return_max_logit: bool
-    backend: str | None
-    precise: bool
-    batch_invariant: bool
 
 
 def check_layer_call(scalars: Mapping[str, Any], tensors: Mapping[str, Any]) -> Checked:
-    """As `check_call`, with a `Layer` among the scalars."""
+    """As `check_call`, with a `Layer` and the `FIXED` options among the scalars."""
     keywords = {**scalars, **tensors}
+    keywords.update(zip(FIXED, keywords.pop("fixed"), strict=True))
     layer, softmax_offset = Layer(*keywords.pop("layer")), keywords.pop("softmax_offset")
-    options, operands, changes, warnings, sizes = check_arguments(
-        **keywords,
-        attention_type=layer.attention_type,
-        softmax_scale=layer.softmax_scale,
-        return_max_logit=layer.return_max_logit,
-        backend=layer.backend,
-        precise=layer.precise,
-        batch_invariant=layer.batch_invariant,
-    )
+    options, operands, changes, warnings, sizes = check_arguments(**keywords)
     _check_heads(layer, sizes)
     if layer.softmax_type != "vanilla":
         # It may be on any device: Transformer Engine creates it on the GPU, so its callers may

@@ -250,6 +250,7 @@ class DotProductAttention(torch.nn.Module):
         scalars = {
             "qkv_format": qkv_format,
             "attn_mask_type": self.attn_mask_type if attn_mask_type is None else attn_mask_type,
+            "attention_type": self.attention_type,
             "window_size": window_size,
             "bottom_right_diagonal": bottom_right_diagonal,
             "max_seqlen_q": max_seqlen_q,
@@ -267,7 +268,8 @@ class DotProductAttention(torch.nn.Module):
                 self.tp_size,
                 None if self.tp_group is None else self._tp_rank,
                 self.softmax_type,
-                self.attention_type,
+            ),
+            "fixed": (
                 self.softmax_scale,
                 self.return_max_logit,
                 self.backend,

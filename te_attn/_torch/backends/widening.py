@@ -24,11 +24,8 @@ class Widening:
 
     def forward(self, operands: Any, results: Any) -> None:
         stored, results = Operands._make(operands), Results._make(results)
-        inputs, dtype = (
-            _without_unused_pages(layout.canonical(stored, self.options)),
-            results.out.dtype,
-        )
-        q = inputs.q
+        inputs = _without_unused_pages(layout.canonical(stored, self.options))
+        q, dtype = inputs.q, results.out.dtype
         for descale in (stored.q_descale, stored.k_descale):
             if descale is not None:
                 q = q.to(layout.statistics_dtype(dtype)) * self._by_row(descale, inputs)

@@ -133,11 +133,8 @@ def gradient_needs(operands: Operands) -> Needs:
 
 
 def wanted_gradients(operands: Operands) -> dict[str, bool]:
-    tensors, is_enabled = (
-        [getattr(operands, name) for name in DIFFERENTIABLE],
-        torch.is_grad_enabled(),
-    )
-    wanted = [is_enabled and x is not None and x.requires_grad for x in tensors]
+    tensors = [getattr(operands, name) for name in DIFFERENTIABLE]
+    wanted = [torch.is_grad_enabled() and x is not None and x.requires_grad for x in tensors]
     return dict(zip(DIFFERENTIABLE, wanted, strict=True))
 
 

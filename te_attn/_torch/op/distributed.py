@@ -41,7 +41,7 @@ _AXES = {
 
 def attend_distributed(
     attend: Callable[[Operands, Options, Any], Any], whole: Operands, options: Options, record: Any
-) -> tuple[Tensor, Tensor, Tensor | None]:
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
     """`attend` takes plain operands. The results are DTensors, sharded as the queries are."""
     if not isinstance(whole.q, DTensor):
         raise TypeError("query_layer is a plain tensor beside a DTensor; expected a DTensor")

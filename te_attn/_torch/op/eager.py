@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from itertools import zip_longest
 from typing import Any
 
 import torch
@@ -63,7 +62,7 @@ class _Attention(torch.autograd.Function):
         if selection.reason == FORCED:  # autograd's threads may not see use_backend
             options = options._replace(backend=selection.backend)
         if dout is None or is_watched or not cache.are_plain((dout, dlse)):
-            wanted = dict(zip_longest(DIFFERENTIABLE, ctx.needs_input_grad[1:], fillvalue=False))
+            wanted = dict(zip(DIFFERENTIABLE, ctx.needs_input_grad[1:], strict=False))
             out, lse, residual, _, out_residual = results
             choice = library.as_choice(selection.backend)
             given = out, lse, residual, choice, out_residual, dout, dlse

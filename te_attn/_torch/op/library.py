@@ -64,7 +64,7 @@ def differentiate(
     out, lse, residual, choice, out_residual, dout, dlse = given
     dout = torch.zeros_like(out) if dout is None else dout
     dlse = dlse if options.return_lse else None
-    own = (wanted["bias"], out, lse, residual, choice, dout, dlse, out_residual)
+    own = (bool(wanted.get("bias")), out, lse, residual, choice, dout, dlse, out_residual)
     options = with_captured_gradients(options, wanted)
     gradients = torch.ops.te_attn.attention_backward(*_BACKWARD.write(operands, options, *own))
     pairs = zip(DIFFERENTIABLE, gradients, strict=True)
@@ -101,7 +101,7 @@ def _fakes(specs: Sequence[layout.Spec | None], like: Tensor) -> list[Any]:
 def _forward(names_choice: bool, *arguments: Any) -> tuple[Tensor, ...]:
     operands, options, (needs_grad, needs_bias_grad, key) = _FORWARD.read(arguments)
     operands = with_slopes(operands, options, copied_slopes)
-    plan = plan_forward(operands, options, (needs_grad, needs_bias_grad))
+    plan = plan_forward(operands, options, (needs_grad, needs_bias_grad), wants_lse=True)
     out, lse, residual, row_max, out_residual = plan.run(operands)
     if record := find_record(key):
         plan.report(record, operands)

@@ -21,9 +21,7 @@ from te_attn._torch.selection.choices import choose, current_settings, holds_for
 Needs = tuple[bool, bool]  # whether any operand needs a gradient, and whether the bias does
 
 
-def plan_forward(
-    operands: Operands, options: Options, needs: Needs, wants_lse: bool = True
-) -> Plan:
+def plan_forward(operands: Operands, options: Options, needs: Needs, wants_lse: bool) -> Plan:
     is_rerun = bool(options.dropout) and in_backward()
     first_backend = replay.recall(operands, options) if is_rerun else None
     (needs_grad, _), key_axis = needs, options.key_axis()

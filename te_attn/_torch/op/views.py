@@ -20,7 +20,7 @@ def forward(
 ) -> tuple[Outputs, Selection]:
     """The forward alone, outside autograd. Dropout needs `inputs.seed`."""
     operands = _operands(inputs, options, captured)
-    plan = plan_forward(operands, options, needs)
+    plan = plan_forward(operands, options, needs, wants_lse=True)
     out, *statistics, _ = plan.run(operands)
     return Outputs(layout.split_heads(out, inputs, options.q_format), *statistics), plan.selection
 
