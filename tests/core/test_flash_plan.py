@@ -34,6 +34,12 @@ def test_a_small_call_needs_fewer_keys_for_one_pass():
     assert not planned(batch=8, **sizes).one_pass
 
 
+def test_a_group_that_splits_into_single_heads_needs_more_keys_for_one_pass():
+    sizes = {"batch": 8, "seq_q": 1600, "seq_kv": 1600, "kv_heads": 4}
+    assert planned(heads=32, **sizes).one_pass
+    assert not planned(heads=28, **sizes).one_pass
+
+
 def test_determinism_overrules_the_switch():
     assert not planned(("", "", "one_pass"), deterministic=True).one_pass
 

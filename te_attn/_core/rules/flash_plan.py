@@ -110,6 +110,8 @@ def _one_pass_pays(problem: Problem, uses_sm90: bool) -> bool:
         # The larger the call, the less of that copy stays in L2, and the less a launch counts.
         size = min(sums_bytes / _LARGE_SUMS_BYTES, 1)
         fewest_keys = (470 if head <= 48 else 750) * size ** (1 / 3)
+        if 1 < _parts_for_cache(problem) == problem.heads // problem.kv_heads:
+            fewest_keys *= 1.4  # every query head then adds to float32 copies of dk and dv as well
     return keys_per_query(problem) >= fewest_keys and _one_pass_fits(problem)
 
 
