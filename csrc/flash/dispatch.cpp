@@ -228,7 +228,7 @@ const void* function_of(const Call& call, const Params& params, CatalogueEntry& 
   if (kernel.function && instance.precision == Precision::kOrdinary && !instance.is_scored) {
     const uint64_t bit = target.device < 64 ? uint64_t{1} << target.device : 0;
     if (!call.is_dry_run() && !(kernel.configured_devices & bit)) {
-      allow_shared_memory(kernel.function, kernel.shared_bytes);
+      allow_shared_memory(kernel.function, launched_shared_bytes(kernel));
       kernel.configured_devices |= bit;
     }
     return kernel.function;
@@ -276,14 +276,22 @@ CatalogueEntry& require_kernel(const Call& call, const Params& params, Pass pass
   throw std::logic_error("te_attn has no flash kernel for this problem on this device");
 }
 
+// wgmma reads folded statistics twice over, as both halves of one operand. compute-sanitizer takes
+// the second half to lie after the first, and reports an error unless there is room for it.
+int launched_shared_bytes(const Kernel& kernel) {
+  constexpr int kBytesPerQuery = 16, kMostOnHopper = 227 << 10;
+  if (!kernel.folds_statistics) return kernel.shared_bytes;
+  return smaller(kernel.shared_bytes + kBytesPerQuery * kernel.columns, kMostOnHopper);
+}
+
 void launch_kernel(const Call& call, Params& params, CatalogueEntry& kernel, int64_t works) {
   if (works > INT32_MAX) throw std::length_error("te_attn: the problem has too many tiles");
   const void* function = function_of(call, params, kernel);
   if (call.is_dry_run()) return;
   const auto launch = [&](int64_t blocks, int cluster_size, const auto&... maps) {
     const auto with = [&](const auto& arguments) {
-      call.launch_clusters(function, blocks, cluster_size, kernel.threads, kernel.shared_bytes,
-                           arguments, maps...);
+      call.launch_clusters(function, blocks, cluster_size, kernel.threads,
+                           launched_shared_bytes(kernel), arguments, maps...);
     };
     params.score_on_host ? with(ScoredParams{params, *params.score_on_host}) : with(params);
   };

@@ -12,6 +12,9 @@ CatalogueEntry& require_kernel(const Call& call, const Params& params, Pass pass
 // Null if the ordinary forward would be as fast.
 CatalogueEntry* find_decoding_kernel(const Call& call, const Params& params);
 
+// The shared memory that a kernel is launched with.
+int launched_shared_bytes(const Kernel& kernel);
+
 // Launches a kernel whose schedule, if it follows one, is prepared.
 void launch_kernel(const Call& call, Params& params, CatalogueEntry& kernel, int64_t works);
 

@@ -7,6 +7,7 @@
 #include <set>
 
 #include "common/cuda_check.h"
+#include "flash/dispatch.h"
 #include "flash/score_function.h"
 
 namespace te_attn::flash {
@@ -72,7 +73,7 @@ const void* RunTimeKernels::load(KernelInstance instance, int device) {
 
   const RelaxedCapture relaxed;
   if (!image.function) image.function = load_cubin(image.cubin, image.symbol);
-  allow_shared_memory(image.function, instance.kernel->shared_bytes);
+  allow_shared_memory(image.function, launched_shared_bytes(*instance.kernel));
   devices.push_back(device);
   return image.function;
 }
