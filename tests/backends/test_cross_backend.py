@@ -117,6 +117,36 @@ def test_head_size(target, dtypes, count, size):
     check_drawn(target, size, count, draw)
 
 
+FEATURES = {
+    "mask": {"mask_type": "arbitrary"},
+    "softcap": {"softcap": 3.0},
+    "alibi": {"bias_type": "alibi"},
+    "dropout": {"dropout": 0.2},
+    "bias": {"bias_type": "post_scale_bias", "bias_axes": "1hqk"},
+    "bias_dropout": {"bias_type": "post_scale_bias", "bias_axes": "b11k", "dropout": 0.2},
+}
+
+
+@pytest.mark.parametrize("feature", FEATURES)
+@pytest.mark.parametrize(
+    ("head_qk", "head_v"),
+    [*((size, size) for size in (32, 40, 64, 72, 96, 128, 160, 192, 256)), (192, 128)],
+)
+@targets.on([targets.FLASH_GPU])
+def test_feature_at_head_size(target, head_qk, head_v, feature):
+    """Each pair has kernels of its own, and enough heads of these lengths reach all their tiles."""
+    shapes = [(20, length) for length in (14, 30, 60, 90, 185, 250)] + [(8, 384), (2, 600)]
+    cases = []
+    for batch, length in shapes:
+        whole = Case(length, length, batch, 8, 8, head_qk, head_v, **FEATURES[feature])
+        cases.append(whole)
+        if feature != "mask":
+            lengths = tuple(length - 7 * entry % length for entry in range(batch))
+            holes = {"lengths_q": lengths, "lengths_kv": lengths, "padding": "holes"}
+            cases.append(whole.but(mask_type="padding", **holes))
+    check([case.but(backward=way) for case in cases for way in ("one_pass", "two_pass")], target)
+
+
 @on_own_backends
 def test_short_sequences_with_grouped_heads(target, dtypes, count):
     check_drawn(target, "short", 6 * count, lambda random: draw_short(random, ANY_SIZE, dtypes))

@@ -54,6 +54,9 @@ CANCELLING = {
     "bias": CAUSAL.but(bias_type="post_scale_bias", bias_axes="1hqk"),
     "alibi": CAUSAL.but(bias_type="alibi"),
     "dropout": CAUSAL.but(dropout=0.2),
+    "d32_dropout": CAUSAL.but(head_qk=32, head_v=32, dropout=0.2),
+    "d80_mask": CAUSAL.but(head_qk=80, head_v=80, mask_type="arbitrary"),
+    "d256_bias": CAUSAL.but(head_qk=256, head_v=256, batch=1, bias_type="post_scale_bias"),
 }
 # In these it does not, and a correction that took it to would remove a true part of dq.
 NOT_CANCELLING = {

@@ -34,6 +34,18 @@ def test_a_small_call_needs_fewer_keys_for_one_pass():
     assert not planned(batch=8, **sizes).one_pass
 
 
+@pytest.mark.parametrize(
+    ("feature", "keys"),
+    [({"dropout": 0.1}, 384), ({"softcap": 30.0}, 384), ({"bias_type": "alibi"}, 640)],
+)
+def test_features_make_one_pass_pay_sooner(feature, keys):
+    sizes = {"batch": 64, "kv_heads": 32, "head_qk": 64, "head_v": 64, "mask_type": "no_mask"}
+    sizes |= {"seq_q": keys, "seq_kv": keys}
+    assert planned(**sizes, **feature).one_pass
+    assert not planned(**sizes).one_pass
+    assert not planned(**sizes | {"seq_q": keys // 2, "seq_kv": keys // 2}, **feature).one_pass
+
+
 def test_a_group_that_splits_into_single_heads_needs_more_keys_for_one_pass():
     sizes = {"batch": 8, "seq_q": 1600, "seq_kv": 1600, "kv_heads": 4}
     assert planned(heads=32, **sizes).one_pass

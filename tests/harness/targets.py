@@ -60,6 +60,7 @@ AUTO_CPU = Target("auto_cpu", "cpu", None, "unfused")
 UNFUSED_GPU = Target("unfused_gpu", "cuda", "unfused", "unfused")
 FUSED = Target("fused_gpu", "cuda", "fused", "fused")
 AUTO_GPU = Target("auto_gpu", "cuda", None, "unfused")
+FLASH_GPU = Target("flash_gpu", "cuda", "flash", "flash_sm80")  # in whichever family it chooses
 SM90 = Target("flash_sm90", "cuda", "flash", "flash_sm90", {"TE_ATTN_FLASH_FAMILY": "sm90"})
 SM80 = _sm80("flash_sm80_full")
 SM80_SMALL = [_sm80(f"flash_sm80_{kb}kb", TE_ATTN_FLASH_SHARED_KB=str(kb)) for kb in (99, 163)]

@@ -31,15 +31,18 @@ void add_whole() {
   add<Features, Pass::kWholeBackward, kWarps, 1, kQueries, kWarpsPerSm / kWarps, Lengths::kShort>();
 }
 
+template <int kHead, typename... Variants>
+void add_each_whole() {
+  (add_whole<kHead, Variants, 16>(), ...);
+  (add_whole<kHead, Variants, 32>(), ...);
+  (add_whole<kHead, Variants, 64>(), ...);
+}
+
 template <int kHead>
 bool add_all() {
   if constexpr (kHead <= 128) {
-    add_whole<kHead, Plain, 16>();
-    add_whole<kHead, Plain, 32>();
-    add_whole<kHead, Plain, 64>();
-    add_whole<kHead, With<kBias>, 16>();
-    add_whole<kHead, With<kBias>, 32>();
-    add_whole<kHead, With<kBias>, 64>();
+    add_each_whole<kHead, Plain, With<kBias>, Masked, With<kSoftcap>, With<kAlibi>, With<kDropout>,
+                   With<kBias, kDropout>>();
     constexpr int kBlocksPerSm = kHead == 32 ? 3 : kHead == 64 ? 2 : 1;
     add<With<kBias>, Pass::kDbias, 2, 1, 32, 2 * kBlocksPerSm, Lengths::kShort>();
     add<With<kBias>, Pass::kDbias, 4, 1, 64, kBlocksPerSm, Lengths::kShort>();

@@ -32,19 +32,23 @@ void add_invariant() {
       Family::kSm80, {"flash/sm80/forward.cuh", "sm80::forward_kernel"}, Lengths::kAny);
 }
 
+template <int kWarpsPerSm, typename... Variants>
+void add_short() {
+  (add<Variants, Pass::kForward, 2, 1, 32, kWarpsPerSm / 2, Lengths::kShort>(), ...);
+  (add<Variants, Pass::kForward, 4, 1, 64, kWarpsPerSm / 4, Lengths::kShort>(), ...);
+}
+
 template <int kHead>
 bool add_all() {
   constexpr Pass kForward = Pass::kForward;
   if constexpr (kHead <= 128) {
     constexpr int kWarpsPerSm = kHead == 32 ? 24 : kHead == 64 ? 16 : 12;
-    add<Plain, kForward, 2, 1, 32, kWarpsPerSm / 2, Lengths::kShort>();
-    add<Plain, kForward, 4, 1, 64, kWarpsPerSm / 4, Lengths::kShort>();
+    using Biased = std::conditional_t<kHead == 32, Only<kBias>, With<kBias>>;
+    add_short<kWarpsPerSm, Plain, Biased, Masked, With<kSoftcap>, With<kAlibi>, With<kDropout>,
+              With<kBias, kDropout>>();
     add<Plain, Pass::kDecode, 1, 1, 16, kWarpsPerSm, Lengths::kShort>();
     add<Plain, Pass::kDecode, 1, 1, 32, kHead == 128 ? 8 : kWarpsPerSm, Lengths::kShort>();
     add<Plain, Pass::kDecode, 4, 1, 64, kWarpsPerSm / 4, Lengths::kShort>();
-    using Biased = std::conditional_t<kHead == 32, Only<kBias>, With<kBias>>;
-    add<Biased, kForward, 2, 1, 32, kWarpsPerSm / 2, Lengths::kShort>();
-    add<Biased, kForward, 4, 1, 64, kWarpsPerSm / 4, Lengths::kShort>();
   }
   // Two strips per warp halve the loads of K and V, where the registers allow it.
   if constexpr (kHead == 64) {

@@ -15,6 +15,7 @@ struct BiasConfig : TileConfig<HeadSizes, Features, Pass::kDbias, 2 * kGroupRows
   // The slabs of q and k come first, and then those of dout and v.
   static constexpr int kScoreSlabs = HeadSizes::kHeadQk / kSlabColumns;
   static constexpr int kSlabs = kScoreSlabs + HeadSizes::kHeadV / kSlabColumns;
+  static_assert(HeadSizes::kHeadQk % kSlabColumns == 0 && HeadSizes::kHeadV % kSlabColumns == 0);
 };
 
 template <typename Config>

@@ -21,7 +21,7 @@ class Consumer {
         return;
       }
     }
-    if constexpr (Config::kGeneral) GlobalBias<Config>{}.add_to(tile, scores);
+    if constexpr (Config::kGeneral || !Config::kCanStageBias) GlobalBias<Config>{}.add_to(tile, scores);
   }
 
  protected:

@@ -81,8 +81,10 @@ struct Statistics {
 template <typename Config>
 struct alignas(16) PlainStatistics {
   static constexpr int kQueries = Config::kTransposed ? Config::kColumns : Config::kRows;
-  // Without a bias few tiles need their bases, and those read them from global memory.
-  static constexpr bool kHoldsBases = Config::may_have(kBias);
+  // Without a bias few tiles need their bases, and those read them from global memory. So does
+  // the widest one-pass tile, which has no room for them.
+  static constexpr bool kHoldsBases =
+      Config::may_have(kBias) && !(Config::kSumsDq && Config::kColumns > 64);
 
   float shifts[kQueries], deltas[kQueries];
   float bases[kHoldsBases ? kQueries : 4];

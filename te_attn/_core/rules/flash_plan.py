@@ -106,13 +106,22 @@ def _one_pass_pays(problem: Problem, uses_sm90: bool) -> bool:
     fewest_keys: float = 384
     if uses_sm90 and sums_bytes <= _SMALL_SUMS_BYTES:
         fewest_keys = _TILE
-    elif uses_sm90 and not problem.dropout:
+    elif uses_sm90:
         # The larger the call, the less of that copy stays in L2, and the less a launch counts.
         size = min(sums_bytes / _LARGE_SUMS_BYTES, 1)
         fewest_keys = (470 if head <= 48 else 750) * size ** (1 / 3)
+        fewest_keys /= 1 + _feature_cost(problem) * 64 / max(head, 48)
         if 1 < _parts_for_cache(problem) == problem.heads // problem.kv_heads:
             fewest_keys *= 1.4  # every query head then adds to float32 copies of dk and dv as well
     return keys_per_query(problem) >= fewest_keys and _one_pass_fits(problem)
+
+
+def _feature_cost(problem: Problem) -> float:
+    """What features add to the work that one pass saves, at head size 64."""
+    if problem.dropout or problem.softcap or problem.bias_shape:
+        return 1.2
+    has_mask = problem.mask_type == "arbitrary" or problem.padding == "mask"
+    return 0.45 if has_mask or problem.bias_type == "alibi" or problem.score_function else 0
 
 
 def _one_pass_fits(problem: Problem) -> bool:
