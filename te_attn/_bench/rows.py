@@ -83,6 +83,27 @@ def _biases() -> Iterator[Workload]:
     yield row("bias-float32", float32_bias=True)
 
 
+def _features() -> Iterator[Workload]:
+    """Masks, dropout and biases on short sequences, and at the less common head sizes."""
+    row = partial(make_row, "features", mask_type="no_mask")
+
+    def padded(name: str, batch: int, seq: int, heads: int, head: int, dropout: float) -> Workload:
+        lengths = tuple(random.Random(0).choices(range(seq // 2, seq + 1), k=batch))
+        padding = {"mask_type": "padding", "lengths": lengths, "padding_mask": True}
+        return row(name, batch, seq, (heads, heads), head, dropout=dropout, **padding)
+
+    yield padded("query-encoder", 1024, 32, 12, 64, dropout=0)
+    yield padded("minilm-padded", 256, 128, 12, 32, dropout=0)
+    yield padded("bert-dropout", 256, 128, 12, 64, dropout=0.1)
+    yield padded("siglip-padded", 32, 1024, 16, 72, dropout=0)
+    yield row("sasrec-dropout", 2048, 50, (2, 2), 32, mask_type="causal", dropout=0.2)
+    yield row("beit-bias", 128, 197, (12, 12), 64, bias_type="post_scale_bias")
+    yield row("t5-3b-dropout", 16, 512, (32, 32), 128, bias_type="post_scale_bias", dropout=0.1)
+    yield row("d160-by-key", 16, 1024, (8, 8), 160, bias_type="post_scale_bias", key_bias=True)
+    yield row("mla-mask", 1, 4096, (32, 32), 192, head_v=128, mask_type="arbitrary")
+    yield row("d256-mask", 2, 4096, (16, 16), 256, mask_type="arbitrary")
+
+
 def _decode() -> Iterator[Workload]:
     for batch, keys in ((32, 8192), (1, 65536)):
         step = {"seq_q": 1, "mask_type": "no_mask", "modes": ("forward",)}
@@ -171,6 +192,7 @@ GROUPS: dict[str, tuple[str, ...]] = {
     "regular": _KERNELS,
     "irregular": _KERNELS,
     "biases": ("flash", "fused", "sdpa"),
+    "features": ("auto", "sdpa", "efficient", "fa2", "fa4", "flex"),
     "decode": _KERNELS,
     "eight-bits": ("flash", "e4m3", "fp8", "cudnn-fp8"),
     "step": ("auto", "sdpa", "plain"),
@@ -182,7 +204,8 @@ GROUPS: dict[str, tuple[str, ...]] = {
 
 def all_rows(seed: int = 0) -> list[Workload]:
     """The seed draws the field-random group."""
-    others = _dense, _short, _regular, _irregular, _biases, _decode, _step, _host, _random, _cpu
+    others = [_dense, _short, _regular, _irregular, _biases, _features, _decode]
+    others += [_step, _host, _random, _cpu]
     field = [
         *field_rows(),
         *draw_field_rows(seed),

@@ -53,7 +53,9 @@ def run(row, names, device=CPU):
 
 SMALL_ROWS = [
     shrink(row)
-    for row in find_rows(["regular", "irregular", "biases", "decode", "step", "random-[01]*"])
+    for row in find_rows(
+        ["regular", "irregular", "biases", "features", "decode", "step", "random-[01]*"]
+    )
     + find_rows(["peaked", "swin", "perceiver", "speculative", "decode-mla", "host"])
 ]
 
