@@ -86,7 +86,7 @@ class Call {
   template <typename... Arguments>
   void launch_clusters(const void* kernel, int64_t blocks, unsigned cluster_size, int threads,
                        int shared_bytes, const Arguments&... arguments) const {
-    // Every kernel begins with wait_for_previous_kernel(), so on Hopper it may be started early.
+    // Every kernel calls wait_for_previous_kernel(), so on Hopper it may be started early.
     enqueue(kernel, blocks, cluster_size, threads, shared_bytes, target.is_hopper, arguments...);
   }
 

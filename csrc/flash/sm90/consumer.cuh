@@ -21,7 +21,8 @@ class Consumer {
         return;
       }
     }
-    if constexpr (Config::kGeneral || !Config::kCanStageBias) GlobalBias<Config>{}.add_to(tile, scores);
+    if constexpr (Config::kGeneral || !Config::kCanStageBias)
+      GlobalBias<Config>{}.add_to(tile, scores);
   }
 
  protected:
@@ -91,9 +92,13 @@ template <typename Config, typename PassConsumer>
 TE_DEVICE void run_block(const Params& params, const TensorMaps& maps) {
   auto& shared = shared_storage<Storage<Config>>();
   if (threadIdx.x == 32) prefetch_maps(maps.held_first, maps.first, maps.second);
+  // The pass for dv follows that for dk, unless a kernel prepares its schedule. It starts only when
+  // every block of that pass has waited for the pass for dq, which made the statistics.
+  const bool follows_dk =
+      Config::kPass == Pass::kDv && !params.schedule.list && !params.schedule.next_work;
   take_roles<Config>(
       shared, [&](int warp) { Producer<Config>(params, maps, shared).run(warp); },
-      [&](int warp) { PassConsumer(params, shared, warp).run(); });
+      [&](int warp) { PassConsumer(params, shared, warp).run(); }, !follows_dk);
 }
 
 }  // namespace te_attn::flash::sm90

@@ -112,7 +112,7 @@ void add_common_features() {
   if constexpr (kHeadQk <= 64) {
     add_each<4, 64, Stages<2, 6, 6>, Masked>(0.96);
     add_each<3, 128, Stages<3, 4, 4>, Masked, Only<kSoftcap>, Only<kAlibi>, Only<kDropout>>();
-    add_each<3, 128, Stages<2, 2, 2, 2>, Only<kBias>>();
+    add_each<3, 128, Stages<2, 3, 2, 2>, Only<kBias>>();
     add_each<4, 64, Stages<2, 6, 6>, Only<kDropout>, With<kDropout>>(1.03);
     add_each<4, 64, Stages<2, 3, 3, 3>, Only<kBias>, With<kBias>>(0.94);
     add_each<4, 64, Stages<2, 3, 3, 3>, Only<kBias, kDropout>>(0.85);
@@ -125,7 +125,6 @@ void add_common_features() {
     add_each<2, 128, Stages<3, 2, 2>, Only<kSoftcap>, Only<kAlibi>, Only<kDropout>>();
     add_unbiased<128, Stages<3, 2, 2>>();
     add_each<2, 128, Stages<1, 2, 2, 2>, Only<kBias>, With<kBias>, With<kBias, kDropout>>();
-    add_each<3, 64, Stages<2, 3, 3>, Masked>(0.97);
     add_each<3, 64, Stages<2, 3, 3>, With<kDropout>>(1.02);
     add_each<1, 64, Resident<2, Stages<2, 2, 2>>, Only<kAlibi>>(0.67);
   } else if constexpr (kHeadV == 128) {

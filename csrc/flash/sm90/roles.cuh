@@ -7,14 +7,18 @@ namespace te_attn::flash::sm90 {
 
 // The first warpgroup produces, and gives most of its registers to the others, which consume. Each
 // role is called with the number of the warp within it.
+//
+// A kernel that reads nothing from the one before waits for it last, so that the next can still
+// rely on both having ended.
 template <typename Config, typename Storage, typename Produce, typename Consume>
-TE_DEVICE void take_roles(Storage& shared, Produce produce, Consume consume) {
+TE_DEVICE void take_roles(Storage& shared, Produce produce, Consume consume,
+                          bool needs_previous_kernel = true) {
   if (threadIdx.x == 0) {
     shared.init_barriers();
     fence_async_proxy();
   }
   __syncthreads();
-  wait_for_previous_kernel();
+  if (needs_previous_kernel) wait_for_previous_kernel();
 
   constexpr bool kIsShortOfRegisters =
       Config::kThreads * Config::kResidentBlocks > 2 * kGroupThreads;
@@ -29,6 +33,7 @@ TE_DEVICE void take_roles(Storage& shared, Produce produce, Consume consume) {
     if constexpr (kIsShortOfRegisters) give_up_registers<Config::kProducerRegisters>();
     produce(widens ? warp - Config::kConsumerWarps : warp);
   }
+  if (!needs_previous_kernel) wait_for_previous_kernel();
 }
 
 }  // namespace te_attn::flash::sm90
