@@ -159,6 +159,8 @@ CatalogueEntry* best_that_fits(const Call& call, const Params& params, Pass pass
   CatalogueEntry* best = nullptr;
   double least = 0;
   for (CatalogueEntry* kernel : candidates(pass, family, problem.dtype)) {
+    // Every head size has Plain kernels, and the paces of Masked ones do not compare with theirs.
+    if (!features && kernel->served_features == Masked::kServed) continue;
     if (kernel->head_qk < problem.head_qk || kernel->head_v < problem.head_v ||
         kernel->encoding != problem.encoding || !kernel->serves(features) ||
         !keeps_promises(*kernel, params) || !suits_lengths(*kernel, call.target, params) ||

@@ -31,6 +31,7 @@ from harness.draw import (
 )
 from te_attn._core import extension
 from te_attn._core.device import made_up_device
+from te_attn._core.nvrtc import kernels as nvrtc_kernels
 from te_attn._core.nvrtc.compiler import compiles_for
 from te_attn._core.nvrtc.kernels import kernel_set
 from te_attn._torch import devices
@@ -172,6 +173,39 @@ def test_nvrtc_compiles_each_header(dry_runs, cases, expected, compiler_log, mon
         Call(case, make_data(case, "cpu")).raw()
     compiled = re.findall(r"Compiling te_attn::flash::(\S+?)_kernel<", compiler_log.text)
     assert set(compiled) == set(expected.split())
+
+
+@pytest.fixture
+def requested_kernels(monkeypatch, tmp_path):
+    """Lists the kernels that dry runs would have NVRTC compile."""
+    requested = []
+
+    def note(_, sources):
+        requested.extend(kernel for _, kernel in sources)
+        return [("symbol", b"cubin")] * len(sources)
+
+    monkeypatch.setattr(nvrtc_kernels, "compile_kernels", note)
+    monkeypatch.setattr(extension.part("flash"), "kernels", extension.part("flash").compiler)
+    monkeypatch.setattr(flash, "kernel_set", lambda arch, *_: kernel_set(arch, f"// {tmp_path}\n"))
+    return requested
+
+
+@pytest.mark.parametrize("dry_runs", [90], indirect=True)
+@pytest.mark.parametrize("head", [32, 48, 80, 96, 160, 192, 256])
+@pytest.mark.parametrize(
+    ("keywords", "variant"),
+    [({}, "Plain"), ({"softcap": 5.0}, r"(With|Only)<")],
+    ids=["plain", "softcap"],
+)
+def test_a_call_gets_the_variant_for_its_features(
+    dry_runs, requested_kernels, head, keywords, variant
+):
+    for batch, length in [(200, 40), (64, 90), (8, 300), (8, 1024), (1, 5000)]:
+        q = torch.empty(length, batch, 6, head, dtype=torch.bfloat16, requires_grad=True)
+        out = te_attn.attention(q, q, q, **keywords)
+        torch.autograd.grad(out, q, out.detach())
+    assert requested_kernels
+    assert [kernel for kernel in requested_kernels if not re.search(variant, kernel)] == []
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
