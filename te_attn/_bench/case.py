@@ -45,7 +45,8 @@ class Case:
 
         self.starts = [0, *itertools.accumulate(row.lengths)]
         self.cu_seqlens = torch.tensor(self.starts, dtype=torch.int32, device=device)
-        if row.padding_mask:  # SDPA's hides only keys, and leaves padded queries to the loss
+        if row.padding_mask:
+            # SDPA masks only keys, so padded queries must get no gradient, as in a real loss.
             self.dout *= self.real_keys.transpose(1, 3)
         self.trainable: dict[str, Tensor] = {}
         self.bias: Tensor | None = None

@@ -117,7 +117,7 @@ def _one_pass_pays(problem: Problem, uses_sm90: bool) -> bool:
 
 
 def _feature_cost(problem: Problem) -> float:
-    """What features add to the work that one pass saves, at head size 64."""
+    """How much more one pass saves than with no feature, as a fraction, at head size 64."""
     if problem.dropout or problem.softcap or problem.bias_shape:
         return 1.2
     has_mask = problem.mask_type == "arbitrary" or problem.padding == "mask"
